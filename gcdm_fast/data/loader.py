@@ -1,0 +1,86 @@
+"""Batches of preprocessed images, in order."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gcdm_fast import fields
+from gcdm_fast.data.folders import ClassFolders
+from gcdm_fast.data.images import read_image
+from gcdm_fast.data.preprocessing import Preprocessing
+
+_MAX_WORKERS = 256
+# Below this side, reading is mostly Python, which holds the GIL, so threads gain nothing.
+_SMALLEST_THREADED_SIDE = 96
+
+
+class ImageLoader:
+    """An iterable of (float32 images `[B, channels, height, width]`, int64 labels `[B]`).
+
+    Pixels stay uint8 until they are batched and on `device`. Images are channels-last.
+
+    Args:
+        batch_size: By default, what suits the device and the image size.
+        workers: Threads that decode ahead; 0 decodes in the caller's. By default, torch's thread
+            count (at most 8), or 0 for small images.
+    """
+
+    def __init__(
+        self,
+        dataset: ClassFolders,
+        preprocessing: Preprocessing | None,
+        *,
+        batch_size: int | None = None,
+        workers: int | None = None,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        if preprocessing is None:
+            raise ValueError("the model's preprocessing is unknown; set model.preprocessing first")
+        self.dataset = dataset
+        self.preprocessing = preprocessing
+        self.device = torch.device(device)
+        if batch_size is None:
+            batch_size = _default_batch_size(preprocessing, self.device)
+        if workers is None:
+            threaded = max(preprocessing.image_size) >= _SMALLEST_THREADED_SIDE
+            workers = min(8, torch.get_num_threads()) if threaded else 0
+        if not 0 <= workers <= _MAX_WORKERS:
+            raise ValueError(f"workers must be from 0 to {_MAX_WORKERS}, got {workers!r}")
+        self.batch_size = fields.integer("batch_size", batch_size, 1_000_000)
+        self.workers = workers
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.dataset) / self.batch_size)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        batches = self._read_ahead() if self.workers else map(self._read, range(len(self)))
+        for pixels, labels in batches:
+            yield self.preprocessing.normalize(pixels.to(self.device)), labels.to(self.device)
+
+    def _read(self, batch: int) -> tuple[Tensor, Tensor]:
+        rows = slice(batch * self.batch_size, (batch + 1) * self.batch_size)
+        pixels = [self.preprocessing.pixels(read_image(path)) for path in self.dataset.paths[rows]]
+        labels = torch.tensor(self.dataset.labels[rows])
+        return torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2), labels
+
+    def _read_ahead(self) -> Iterator[tuple[Tensor, Tensor]]:
+        # Pillow decodes and resizes without the GIL, so threads need no fork or shared memory.
+        pending: deque[Future[tuple[Tensor, Tensor]]] = deque()
+        with ThreadPoolExecutor(self.workers) as pool:
+            for batch in range(len(self)):
+                pending.append(pool.submit(self._read, batch))
+                if len(pending) > self.workers:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+
+
+def _default_batch_size(preprocessing: Preprocessing, device: torch.device) -> int:
+    """A CPU is fastest while the features fit its cache; an accelerator needs more to stay busy."""
+    pixels_per_batch = 2**17 if device.type == "cpu" else 2**22
+    return min(max(pixels_per_batch // math.prod(preprocessing.image_size), 8), 1024)

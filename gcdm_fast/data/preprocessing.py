@@ -1,0 +1,93 @@
+"""How an image becomes a model's input at evaluation time."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from gcdm_fast import fields
+
+_FILTERS = {member.name.lower(): member for member in Image.Resampling}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preprocessing:
+    """Resize, crop the centre, scale to [0, 1] and normalise.
+
+    Attributes:
+        image_size: (height, width) of the result. One integer stands for a square.
+        mean, std: One value for each channel.
+        crop_fraction: The crop's share of the resized image's side: 0.875 resizes to 256 for 224.
+        interpolation: A Pillow filter's name, such as "bilinear" or "bicubic".
+        resize: "cover" keeps the aspect ratio, and "squash" does not.
+    """
+
+    image_size: tuple[int, int]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    crop_fraction: float = 1.0
+    interpolation: str = "bilinear"
+    resize: str = "cover"
+
+    def __post_init__(self) -> None:
+        fields.assign(
+            self,
+            image_size=fields.height_and_width(self.image_size),
+            mean=fields.numbers("mean", self.mean),
+            std=fields.numbers("std", self.std),
+        )
+        fields.choice("interpolation", self.interpolation, _FILTERS)
+        fields.choice("resize", self.resize, ("cover", "squash"))
+        if len(self.std) != len(self.mean) or min(self.std) <= 0:
+            raise ValueError(f"std must be {len(self.mean)} positive numbers, got {self.std}")
+        if not isinstance(self.crop_fraction, int | float) or not 0 < self.crop_fraction <= 1:
+            raise ValueError(f"crop_fraction must be in (0, 1], got {self.crop_fraction!r}")
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+    def __call__(self, image: Image.Image) -> Tensor:
+        """Turn one image from `read_image` into float32 `[channels, height, width]`."""
+        return self.normalize(torch.tensor(self.pixels(image)).permute(2, 0, 1))
+
+    def pixels(self, image: Image.Image) -> NDArray[np.uint8]:
+        """Resize and crop one image, to uint8 `[height, width, channels]`."""
+        if self.channels not in (1, 3):
+            raise ValueError(f"image files give 1 or 3 channels, not the {self.channels} wanted")
+        mode = "L" if self.channels == 1 else "RGB"
+        if image.mode != mode:
+            image = image.convert(mode)
+        height, width = self.image_size
+        if image.size != (width, height) or self.crop_fraction != 1:
+            box = self._crop_box(image.width, image.height)
+            image = image.resize((width, height), _FILTERS[self.interpolation], box)
+        return np.asarray(image).reshape(height, width, self.channels)
+
+    def normalize(self, pixels: Tensor) -> Tensor:
+        """Turn uint8 `[..., channels, height, width]` into float32, in the same memory layout."""
+        mean, std = torch.tensor([self.mean, self.std], device=pixels.device)[..., None, None]
+        return pixels.to(torch.float32, copy=True).div_(255).sub_(mean).div_(std)
+
+    def _crop_box(self, source_width: int, source_height: int) -> tuple[float, float, float, float]:
+        """Where torchvision's `Resize` then `CenterCrop` would cut, in the source's coordinates.
+
+        Resizing only that part saves time, and keeps a long thin image from filling the memory.
+        """
+        height, width = self.image_size
+        full_height, full_width = int(height / self.crop_fraction), int(width / self.crop_fraction)
+        if self.resize == "cover":
+            full_height, full_width = (
+                max(full_height, full_width * source_height // source_width),
+                max(full_width, full_height * source_width // source_height),
+            )
+        left, top = round((full_width - width) / 2), round((full_height - height) / 2)
+        return (
+            left * source_width / full_width,
+            top * source_height / full_height,
+            (left + width) * source_width / full_width,
+            (top + height) * source_height / full_height,
+        )
