@@ -1,0 +1,21 @@
+"""Multi-exit models: making, measuring, saving and loading them."""
+
+from gcdm_fast.models.attached import attach_exits
+from gcdm_fast.models.checkpoint import load_model, save_model
+from gcdm_fast.models.macs import count_macs
+from gcdm_fast.models.presets import create_model, list_models
+from gcdm_fast.models.staged import Features, Head, ModelConfig, MultiExitModel, Stage
+
+__all__ = [
+    "Features",
+    "Head",
+    "ModelConfig",
+    "MultiExitModel",
+    "Stage",
+    "attach_exits",
+    "count_macs",
+    "create_model",
+    "list_models",
+    "load_model",
+    "save_model",
+]
