@@ -1,0 +1,69 @@
+"""The `evaluate` command."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+
+from gcdm_fast.cli import options
+from gcdm_fast.cli.errors import printable
+
+if TYPE_CHECKING:
+    from gcdm_fast.inference import Evaluation
+
+
+def evaluate(
+    checkpoint: options.Checkpoint,
+    data: Annotated[
+        Path, typer.Argument(help="A folder of class folders, or one that holds it as test or val.")
+    ],
+    as_json: options.AsJson = False,
+    device: options.Device = None,
+    batch_size: options.BatchSize = None,
+    workers: options.Workers = None,
+    classes: options.Classes = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+) -> None:
+    """Measure top-1 and top-5 accuracy by exit, plain and fused."""
+    from gcdm_fast import inference
+    from gcdm_fast.data import ClassFolders, ImageLoader, find_test_folder
+    from gcdm_fast.models import count_macs
+
+    target = options.resolve_device(device)
+    model = options.open_model(checkpoint, target, classes, mean, std)
+    dataset = ClassFolders(find_test_folder(data), model.class_names)
+    if len(dataset.class_names) != model.num_classes:
+        raise ValueError(
+            f"{dataset.root} has {len(dataset.class_names)} class folders, but the checkpoint has "
+            f"{model.num_classes} classes and no names to match them by; list them with --classes"
+        )
+    loader = ImageLoader(
+        dataset, model.preprocessing, batch_size=batch_size, workers=workers, device=target
+    )
+    stderr = Console(stderr=True)
+    batches = track(
+        loader, "Evaluating", console=stderr, transient=True, disable=not stderr.is_terminal
+    )
+    result = inference.evaluate(model, batches)
+    macs = count_macs(model)
+    if as_json:
+        typer.echo(json.dumps({**asdict(result), "macs": macs}))
+    else:
+        typer.echo(f"{result.images:,} images from {printable(str(dataset.root))}, on {target}")
+        Console().print(_table(result, macs))
+
+
+def _table(result: "Evaluation", macs: list[int]) -> Table:
+    table = Table()
+    for title in ("Exit", "MACs (M)", "Top-1 plain", "Top-1 fused", "Top-5 plain", "Top-5 fused"):
+        table.add_column(title, justify="right")
+    rows = zip(macs, result.plain, result.fused, result.plain_top5, result.fused_top5, strict=True)
+    for number, (cost, *percentages) in enumerate(rows, 1):
+        table.add_row(str(number), f"{cost / 1e6:,.2f}", *(f"{p:.2f}" for p in percentages))
+    return table

@@ -1,0 +1,24 @@
+"""The list of commands, and the entry point."""
+
+import typer
+
+from gcdm_fast.cli.errors import reporting_mistakes
+from gcdm_fast.cli.evaluate import evaluate
+from gcdm_fast.cli.info import info
+
+app = typer.Typer(
+    help="Fast multi-exit image classifiers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (evaluate, info):
+    app.command()(reporting_mistakes(command))
+
+
+def main() -> None:
+    app(prog_name="gcdm-fast")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Arguments and options that commands share, and what they resolve to."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    import torch
+
+    from gcdm_fast.models import MultiExitModel
+
+Checkpoint = Annotated[
+    Path, typer.Argument(help="A .safetensors checkpoint, or the authors' .pth.tar.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+Device = Annotated[
+    str | None,
+    typer.Option(help="Such as cpu or cuda:1.", show_default="the GPU if there is one"),
+]
+BatchSize = Annotated[
+    int | None, typer.Option(help="Images at a time.", show_default="by device and image size")
+]
+Workers = Annotated[
+    int | None, typer.Option(help="Threads that decode images.", show_default="by image size")
+]
+Classes = Annotated[
+    Path | None,
+    typer.Option(help="A file of class names, one on each line in label order."),
+]
+Mean = Annotated[
+    str | None, typer.Option(help="Channel means, such as 0.5,0.5,0.5, in place of the model's.")
+]
+Std = Annotated[str | None, typer.Option(help="Channel standard deviations, to go with --mean.")]
+
+
+def resolve_device(name: str | None) -> "torch.device":
+    import torch
+
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if name is None:
+        return accelerator or torch.device("cpu")
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise ValueError(f"--device {name} is not a device; try cpu or cuda") from error
+    if device.type != "cpu" and not (
+        accelerator
+        and accelerator.type == device.type
+        and (device.index or 0) < torch.accelerator.device_count()
+    ):
+        raise ValueError(f"--device {name} is not available on this machine")
+    return device
+
+
+def open_model(
+    checkpoint: Path,
+    device: "torch.device",
+    classes: Path | None,
+    mean: str | None,
+    std: str | None,
+) -> "MultiExitModel":
+    """Load a model, and complete or correct what its checkpoint says with the options."""
+    from dataclasses import replace
+
+    from gcdm_fast.data import read_class_names
+    from gcdm_fast.models import load_model
+    from gcdm_fast.models.presets import neutral_preprocessing
+
+    if (mean is None) != (std is None):
+        raise ValueError("--mean and --std must be given together")
+    model = load_model(checkpoint, device=device)
+    if classes is not None:
+        model.class_names = read_class_names(classes)
+    if mean is not None and std is not None:
+        model.preprocessing = replace(
+            model.preprocessing or neutral_preprocessing(model),
+            mean=_numbers("--mean", mean),
+            std=_numbers("--std", std),
+        )
+    if model.preprocessing is None:
+        raise ValueError(
+            f"{checkpoint} does not say how its images were normalised; give --mean and --std"
+        )
+    return model
+
+
+def _numbers(option: str, text: str) -> tuple[float, ...]:
+    try:
+        return tuple(float(part) for part in text.split(","))
+    except ValueError as error:
+        raise ValueError(f"{option} must be numbers between commas, got {text!r}") from error
