@@ -1,0 +1,86 @@
+cmake_minimum_required(VERSION 3.24)
+project(gcdm_fast LANGUAGES CXX)
+
+set(GCDM_CUDA ON CACHE BOOL "Build the CUDA kernels if nvcc is found")
+set(GCDM_CUDA_ARCHITECTURES "" CACHE STRING "Such as 80;90. Empty: each generation from 75 on")
+set(GCDM_WERROR OFF CACHE BOOL "Fail on a compiler warning or a register spill")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include_directories(csrc)
+set(cxx_options -Wall -Wextra -fno-math-errno -ffp-contract=fast -fno-signed-zeros
+    -fno-trapping-math $<$<BOOL:${GCDM_WERROR}>:-Werror>)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_options}>")
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+pybind11_add_module(_native NO_EXTRAS
+  csrc/binding/kernels.cpp csrc/binding/module.cpp csrc/cpu/cpu.cpp)
+
+find_package(OpenMP COMPONENTS CXX)
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
+endif()
+
+function(add_cpu_kernels name)
+  add_library(cpu_${name} OBJECT csrc/cpu/kernels.cpp)
+  target_compile_definitions(cpu_${name} PRIVATE GCDM_RUNNER=run_${name})
+  target_compile_options(cpu_${name} PRIVATE ${ARGN})
+  target_link_libraries(_native PRIVATE cpu_${name})
+endfunction()
+
+add_cpu_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  add_cpu_kernels(avx2 ${avx2})
+  add_cpu_kernels(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+endif()
+
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(makecontext ucontext.h HAS_FIBERS)
+if(HAS_FIBERS)
+  target_sources(_native PRIVATE csrc/cuda/simulator.cpp)
+  target_compile_definitions(_native PRIVATE GCDM_CUDA_SIMULATOR)
+  # A misaligned 16-byte access, which a GPU would fault on, stops the simulator too.
+  set_source_files_properties(csrc/cuda/simulator.cpp PROPERTIES
+    COMPILE_OPTIONS "-O1;-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
+endif()
+
+if(GCDM_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(GCDM_CUDA AND CMAKE_CUDA_COMPILER)
+  enable_language(CUDA)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.0)
+    message(WARNING "The CUDA kernels need nvcc 12 or later. Triton will serve GPU tensors.")
+    return()
+  endif()
+
+  set(architectures ${GCDM_CUDA_ARCHITECTURES})
+  if(NOT architectures)
+    # Code for x.0 runs on every x.y.
+    execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE listed)
+    string(REGEX MATCHALL "_(75|[89]0|1[0-9]0)\n" architectures "${listed}")
+    string(REGEX REPLACE "[_\n]" "" architectures "${architectures}")
+  endif()
+  list(SORT architectures COMPARE NATURAL)
+  list(GET architectures 0 oldest)
+  list(JOIN architectures ",sm_" machine_code)
+
+  target_sources(_native PRIVATE csrc/cuda/launch.cu)
+  target_compile_definitions(_native PRIVATE GCDM_CUDA_ARCHITECTURES="sm_${machine_code}")
+  set_target_properties(_native PROPERTIES
+    CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
+  # One PTX serves all architectures, so the slow front end runs once.
+  set(cuda_options -std=c++20 --expt-relaxed-constexpr --prec-div=false --threads=0
+      "--generate-code=arch=compute_${oldest},code=[compute_${oldest},sm_${machine_code}]"
+      --ptxas-options=--warn-on-spills,--warn-on-local-memory-usage
+      $<$<BOOL:${GCDM_WERROR}>:--Werror=all-warnings>)
+  target_compile_options(_native PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
+  # Our static runtime must not be confused with the one that torch loads.
+  target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+endif()

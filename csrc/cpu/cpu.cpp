@@ -1,0 +1,74 @@
+#include "cpu/cpu.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <memory>
+
+namespace gcdm::cpu {
+namespace {
+
+constexpr int64_t kLineFloats = 16;
+constexpr int64_t kStackFloats = 8192;
+// Waking a thread costs about as much as this many classes, and a row's reductions as kRowCost.
+constexpr int64_t kThreadCost = 8192;
+constexpr int64_t kRowCost = 64;
+
+// GNU OpenMP hangs in a forked child whose parent had used it.
+bool forked = false;
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+
+int64_t cost(Shape shape) {
+  return int64_t{shape.exits} * shape.samples * (shape.classes + kRowCost);
+}
+
+}  // namespace
+
+std::vector<InstructionSet> instruction_sets() {
+  std::vector<InstructionSet> sets;
+#ifdef __x86_64__
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                    __builtin_cpu_supports("f16c");
+  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    sets.push_back({"avx512", run_avx512});
+  }
+  if (avx2) sets.push_back({"avx2", run_avx2});
+  sets.push_back({"sse2", run_baseline});
+#elif defined(__aarch64__)
+  sets.push_back({"neon", run_baseline});
+#else
+  sets.push_back({"portable", run_baseline});
+#endif
+  return sets;
+}
+
+bool is_small(Shape shape) { return cost(shape) < 2 * kThreadCost; }
+
+void run(AnyJob job, Shape shape, SliceRunner runner, int max_threads) {
+  if (forked) max_threads = 1;
+  const int threads =
+      std::clamp<int64_t>(cost(shape) / kThreadCost, 1, std::min(shape.samples, max_threads));
+  const int64_t buffer_size = (shape.classes + kLineFloats - 1) / kLineFloats * kLineFloats;
+  const int64_t thread_floats = buffer_size * shape.buffers;
+  // Allocated here, where running out of memory can be reported.
+  std::unique_ptr<float[]> heap;
+  float* aligned_heap = nullptr;
+  if (thread_floats > kStackFloats) {
+    heap.reset(new float[thread_floats * threads + kLineFloats]);
+    const auto misalignment = reinterpret_cast<uintptr_t>(heap.get()) / sizeof(float) % kLineFloats;
+    aligned_heap = heap.get() + (kLineFloats - misalignment);
+  }
+  const auto run_share = [&](int share) {
+    alignas(64) float stack[kStackFloats];
+    const int64_t samples = shape.samples;
+    runner(job, {samples * share / threads, samples * (share + 1) / threads,
+                 heap ? aligned_heap + share * thread_floats : stack, buffer_size});
+  };
+  if (threads == 1) return run_share(0);
+  // The team keeps the size that torch uses, as resizing it would cost more than idle threads do.
+#pragma omp parallel for schedule(static, 1) num_threads(max_threads)
+  for (int share = 0; share < threads; ++share) run_share(share);
+}
+
+}  // namespace gcdm::cpu

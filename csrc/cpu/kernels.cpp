@@ -1,0 +1,44 @@
+// Compiled once per instruction set, with GCDM_RUNNER naming the entry point.
+#include "cpu/group.h"
+// Vector types belong to no namespace, so the jobs must come after their functions.
+#include "cpu/cpu.h"
+
+namespace gcdm::cpu {
+namespace {
+
+// Takes subnormal numbers as zero while in scope. Only x86 is slowed by them.
+class SubnormalsFlushed {
+#ifdef __x86_64__
+ public:
+  SubnormalsFlushed() : saved_(_mm_getcsr()) {
+    _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON);
+  }
+  ~SubnormalsFlushed() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_;
+#endif
+};
+
+template <class SomeJob>
+__attribute__((flatten, noinline)) void run_samples(const SomeJob* __restrict job, Slice slice) {
+  SimdGroup group(job->shape().classes, slice.scratch, slice.buffer_size);
+  for (int64_t sample = slice.begin; sample < slice.end; ++sample) job->run(group, sample);
+}
+
+}  // namespace
+
+void GCDM_RUNNER(AnyJob any_job, Slice slice) {
+  std::visit(
+      [&]<class SomeJob>(const SomeJob* job) {
+        if constexpr (SomeJob::kFlushSubnormals) {
+          [[maybe_unused]] const SubnormalsFlushed flushed;
+          run_samples(job, slice);
+        } else {
+          run_samples(job, slice);
+        }
+      },
+      any_job);
+}
+
+}  // namespace gcdm::cpu

@@ -1,0 +1,31 @@
+// Softplus and its derivative, accurate to a few units in the last place even where tiny.
+#pragma once
+
+#include "rows/skeleton.h"
+
+namespace gcdm {
+
+// log(1 + numerator / denominator) for a ratio in [0, 1], as 2 atanh(s) by a minimax polynomial.
+template <class V>
+GCDM_INLINE V log1p_ratio(V numerator, V denominator) {
+  const V s = numerator / (denominator * 2.0f + numerator);
+  const V s2 = s * s;
+  return s * ((((s2 * 0.280246245f + 0.279991102f) * s2 + 0.400217008f) * s2 + 0.666664131f) * s2 +
+              2.0f);
+}
+
+template <class V>
+struct Evidence {
+  V value;
+  V slope;
+};
+
+template <class V>
+GCDM_INLINE Evidence<V> evidence_of(V logits) {
+  const V one = V{} + 1.0f;
+  const V decay = exp_nonpositive(-magnitude(logits));
+  return {maximum(logits, V{}) + log1p_ratio(decay, one),
+          select(logits < V{}, decay, one) / (decay + 1.0f)};
+}
+
+}  // namespace gcdm

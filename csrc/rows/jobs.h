@@ -1,0 +1,18 @@
+// Every job that a backend must run.
+#pragma once
+
+#include <variant>
+
+#include "rows/fusion.h"
+#include "rows/loss.h"
+#include "rows/opinion.h"
+
+namespace gcdm {
+
+inline constexpr int kUsualRates = 2;
+
+using AnyJob = std::variant<const Opinion*, const OpinionBackward*, const Fusion*,
+                            const FusionBackward*, const Loss*, const LossTotal*,
+                            const LossBackward<kUsualRates>*, const LossBackward<kMaxRates>*>;
+
+}  // namespace gcdm

@@ -1,0 +1,1 @@
+"""The Triton kernels, for GPUs that the CUDA build does not serve."""

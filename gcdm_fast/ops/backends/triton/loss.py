@@ -1,0 +1,364 @@
+"""The evidential and Jensen-Shannon terms, with the saved statistics of csrc/rows/loss.h."""
+
+import triton
+import triton.language as tl
+
+from gcdm_fast.ops import loss_options
+from gcdm_fast.ops.backends import protocol
+from gcdm_fast.ops.backends.triton.rows import (
+    load,
+    load_evidence,
+    log1p_ratio,
+    own_samples,
+    row_max,
+    row_sum,
+    tile,
+)
+
+IGNORED_LABEL = tl.constexpr(loss_options.IGNORED_LABEL)
+NO_EVIDENTIAL = tl.constexpr(loss_options.NO_EVIDENTIAL)
+SOFTMAX = tl.constexpr(loss_options.SOFTMAX)
+SQUARED_ERROR = tl.constexpr(loss_options.SQUARED_ERROR)
+NO_REDUCTION = tl.constexpr(loss_options.NO_REDUCTION)
+MEAN = tl.constexpr(loss_options.MEAN)
+EXIT_STATS = tl.constexpr(protocol.EXIT_STATS)
+RATE_STATS = tl.constexpr(protocol.RATE_STATS)
+
+
+@triton.jit
+def load_labels(target, sample, live):
+    """The labels, and which samples count."""
+    if target is None:
+        label = tl.zeros(sample.shape, tl.int64)
+    else:
+        label = tl.load(target + sample, live, other=0)
+    return label, live & (label != IGNORED_LABEL)
+
+
+@triton.jit
+def exit_weight(weights, exit):
+    """Weights are arguments rather than a tensor, so that no copy to the device is needed."""
+    weight = 1.0
+    if weights is not None:
+        for other in tl.static_range(len(weights)):
+            weight = tl.where(exit == other, weights[other], weight)
+    return weight
+
+
+@triton.jit
+def store_all(pointer, values, mask):
+    for position in tl.static_range(len(values)):
+        tl.store(pointer + position, values[position], mask)
+
+
+@triton.jit
+def softmax(evidence, peak, rate, scale, log_partition, mask):
+    """Probabilities, which are zero on padding lanes, and their logarithms."""
+    scaled = (evidence - peak) * rate
+    return tl.where(mask, tl.exp(scaled), 0.0) * scale, scaled - log_partition
+
+
+@triton.jit
+def log_ratios(p, q, log_p_over_q):
+    """log(p / m) and log(q / m) for m = (p + q) / 2, exact even where p or q underflows."""
+    larger = log1p_ratio(tl.abs(p - q), p + q + 1e-37)
+    return larger + tl.minimum(log_p_over_q, 0.0), larger - tl.maximum(log_p_over_q, 0.0)
+
+
+@triton.jit
+def summarise(logits, row, counts, label, K: tl.constexpr, BLOCK: tl.constexpr):
+    """The last tile's evidence, and the row's total, peak and evidence at the label."""
+    evidence = tl.zeros([row.shape[0], BLOCK], tl.float32)
+    total = tl.zeros(row.shape, tl.float32)
+    peak, at_label = total, total
+    for start in range(0, K, BLOCK):
+        classes, offsets, mask = tile(row, counts, start, K, BLOCK)
+        evidence = load_evidence(logits, offsets, mask)[0]
+        total += row_sum(evidence)
+        peak = tl.maximum(peak, row_max(evidence))
+        at_label += row_sum(tl.where(classes == label, evidence, 0.0))
+    return evidence, total, peak, at_label
+
+
+@triton.jit
+def partition(logits, row, counts, evidence, peak, rate, K: tl.constexpr, BLOCK: tl.constexpr):
+    """A softmax's scale and log partition, and the sum of its squares."""
+    total = tl.zeros(row.shape, tl.float32)
+    squares = total
+    for start in range(0, K, BLOCK):
+        classes, offsets, mask = tile(row, counts, start, K, BLOCK)
+        if K > BLOCK:
+            evidence = load_evidence(logits, offsets, mask)[0]
+        mass = tl.where(classes < K, tl.exp((evidence - peak) * rate), 0.0)
+        total += row_sum(mass)
+        squares += row_sum(mass * mass)
+    scale = 1.0 / total
+    return scale, tl.log(total), squares * scale * scale
+
+
+@triton.jit
+def evidential_term(
+    logits,
+    row,
+    counts,
+    label,
+    summary,
+    normaliser,
+    smoothing,
+    KIND: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """The unweighted term, and the exit's statistics: its peak and its EvidentialSlope."""
+    evidence, total, peak, at_label = summary
+    zero = tl.zeros(row.shape, tl.float32)
+    on_label = zero + (1.0 - smoothing)
+    spread = zero + smoothing / K
+    damping = 1.0 / (total + (K + 1))
+    value, by_q, by_q_squared, by_evidence, constant = zero, zero, zero, zero, zero
+    if KIND == SQUARED_ERROR:
+        unit = 1.0 / (total + K)
+        along_belief, p_squared = zero, zero
+        for start in range(0, K, BLOCK):
+            classes, offsets, mask = tile(row, counts, start, K, BLOCK)
+            if K > BLOCK:
+                evidence = load_evidence(logits, offsets, mask)[0]
+            belief = evidence * unit
+            error = tl.where(mask, belief - tl.where(classes == label, on_label, 0.0) - spread, 0.0)
+            p = tl.where(mask, belief + unit, 0.0)
+            value += row_sum(error * error)
+            along_belief += row_sum(error * belief)
+            p_squared += row_sum(p * p)
+        variance = (1.0 - p_squared) * damping
+        value += variance
+        by_evidence = 2.0 * unit * damping
+        constant = -2.0 * unit * (spread + along_belief + (unit - p_squared) * damping)
+        constant -= variance * damping
+        on_label *= 2.0 * unit
+    elif KIND != NO_EVIDENTIAL:
+        _scale, log_partition, q_squared = normaliser
+        value = log_partition + on_label * (peak - at_label) + smoothing * (peak - total / K)
+        by_q = zero + 1.0
+        constant = -spread
+        if KIND == SOFTMAX:
+            variance = (1.0 - q_squared) * damping / K
+            value += variance
+            by_q_squared = -2.0 * damping / K
+            by_q -= by_q_squared * q_squared
+            constant -= variance * damping
+    # A GPU cannot raise, so a label out of range spoils its sample's loss instead.
+    poison = tl.where((label >= 0) & (label < K), 0.0, float("nan"))
+    return value + poison, (peak, by_q, by_q_squared, by_evidence, constant + poison, -on_label)
+
+
+@triton.jit
+def store_terms(loss, parts, row, js_offset, live, counts, evidential, js, js_weight):
+    evidential = tl.where(counts, evidential, 0.0)
+    # Rounding can leave nearly equal exits just below zero.
+    js = tl.where(counts, tl.where(js < 0.0, 0.0, js), 0.0)
+    tl.store(parts + row, evidential, live)
+    tl.store(parts + js_offset + row, js, live)
+    exit_loss = evidential + js_weight * js
+    if loss is not None:
+        tl.store(loss + row, exit_loss, live)
+    return exit_loss
+
+
+@triton.jit
+def loss_kernel(
+    logits,
+    target,
+    # [EXITS, samples] without a reduction; else None, and total_kernel follows.
+    loss,
+    parts,
+    stats,
+    rates,
+    weights,
+    js_weight,
+    smoothing,
+    samples,
+    FIRST_JS_RATE: tl.constexpr,
+    KIND: tl.constexpr,
+    EXITS: tl.constexpr,
+    K: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    RATES: tl.constexpr = len(rates)
+    WIDTH: tl.constexpr = EXIT_STATS + RATE_STATS * RATES
+    sample, live = own_samples(samples, ROWS)
+    exit_rows = tl.cast(samples, tl.int64)
+    label, counts = load_labels(target, sample, live)
+    zero = tl.zeros([ROWS, 1], tl.float32)
+
+    last_row = (EXITS - 1) * exit_rows + sample
+    saved = stats + (sample * EXITS + (EXITS - 1)) * WIDTH
+    teacher = summarise(logits, last_row, counts, label, K, BLOCK)
+    in_first_tile = tl.arange(0, BLOCK)[None, :] < K
+    normalisers = ()
+    distributions = ()
+    for slot in tl.static_range(RATES):
+        rate = rates[slot]
+        scales = partition(logits, last_row, counts, teacher[0], teacher[2], rate, K, BLOCK)
+        store_all(
+            saved + (EXIT_STATS + RATE_STATS * slot), (scales[0], scales[1], zero, zero), counts
+        )
+        normalisers += (scales,)
+        distributions += (
+            softmax(teacher[0], teacher[2], rate, scales[0], scales[1], in_first_tile),
+        )
+    value, exit_stats = evidential_term(
+        logits, last_row, counts, label, teacher, normalisers[0], smoothing, KIND, K, BLOCK
+    )
+    store_all(saved, exit_stats, counts)
+    value *= exit_weight(weights, EXITS - 1)
+    js_offset = EXITS * exit_rows
+    sample_loss = store_terms(
+        loss, parts, last_row, js_offset, live, counts, value, zero, js_weight
+    )
+
+    for exit in range(EXITS - 1):
+        row = exit * exit_rows + sample
+        saved = stats + (sample * EXITS + exit) * WIDTH
+        own = summarise(logits, row, counts, label, K, BLOCK)
+        js = zero
+        for slot in tl.static_range(RATES):
+            rate = rates[slot]
+            scales = partition(logits, row, counts, own[0], own[2], rate, K, BLOCK)
+            if slot == 0:
+                value, exit_stats = evidential_term(
+                    logits, row, counts, label, own, scales, smoothing, KIND, K, BLOCK
+                )
+                store_all(saved, exit_stats, counts)
+            own_divergence, teacher_divergence = zero, zero
+            if slot >= FIRST_JS_RATE:
+                for start in range(0, K, BLOCK):
+                    classes, offsets, mask = tile(row, counts, start, K, BLOCK)
+                    evidence = own[0]
+                    q, log_q = distributions[slot]
+                    if K > BLOCK:
+                        evidence = load_evidence(logits, offsets, mask)[0]
+                        last = load_evidence(logits, last_row * K + classes, mask)[0]
+                        scale, log_partition, _squares = normalisers[slot]
+                        q, log_q = softmax(last, teacher[2], rate, scale, log_partition, mask)
+                    p, log_p = softmax(evidence, own[2], rate, scales[0], scales[1], classes < K)
+                    own_ratio, teacher_ratio = log_ratios(p, q, log_p - log_q)
+                    own_divergence += row_sum(p * own_ratio)
+                    teacher_divergence += row_sum(q * teacher_ratio)
+                js += (own_divergence + teacher_divergence) * (0.5 / (RATES - FIRST_JS_RATE))
+            rate_stats = (scales[0], scales[1], own_divergence, teacher_divergence)
+            store_all(saved + (EXIT_STATS + RATE_STATS * slot), rate_stats, counts)
+        value *= exit_weight(weights, exit)
+        sample_loss += store_terms(loss, parts, row, js_offset, live, counts, value, js, js_weight)
+
+    sample_losses = stats + exit_rows * (EXITS * WIDTH)
+    tl.store(sample_losses + sample, sample_loss, live)
+    tl.store(sample_losses + exit_rows + sample, counts.to(tl.float32), live)
+
+
+@triton.jit
+def total_kernel(sample_losses, loss, samples, REDUCTION: tl.constexpr, BLOCK: tl.constexpr):
+    """Adds up the samples' losses in a fixed order. Their counts and the factor follow them."""
+    counted = sample_losses + samples
+    total = tl.zeros([BLOCK], tl.float32)
+    count = total
+    start = 0
+    while start < samples:
+        offsets = start + tl.arange(0, BLOCK)
+        total += load(sample_losses, offsets, offsets < samples)
+        count += load(counted, offsets, offsets < samples)
+        start += BLOCK
+    factor = 1.0 / tl.sum(count) if REDUCTION == MEAN else 1.0
+    tl.store(counted + samples, factor)
+    tl.store(loss, tl.sum(total) * factor)
+
+
+@triton.jit
+def saved_softmax(evidence, saved, slot: tl.constexpr, rate, counts, mask):
+    rate_stats = saved + (EXIT_STATS + RATE_STATS * slot)
+    scale, log_partition = load(rate_stats, 0, counts), load(rate_stats, 1, counts)
+    return softmax(evidence, load(saved, 0, counts), rate, scale, log_partition, mask)
+
+
+@triton.jit
+def evidential_gradient(saved, counts, evidence, q, is_label):
+    grad = (q * load(saved, 2, counts) + load(saved, 1, counts)) * q
+    grad += evidence * load(saved, 3, counts) + tl.where(is_label, load(saved, 5, counts), 0.0)
+    return grad + load(saved, 4, counts)
+
+
+@triton.jit
+def upstream(grad_loss, factor, row, counts, REDUCTION: tl.constexpr):
+    if REDUCTION == NO_REDUCTION:
+        grad = load(grad_loss, row, counts)
+    else:
+        grad = tl.where(counts, tl.load(grad_loss) * tl.load(factor), 0.0)
+    return grad
+
+
+@triton.jit
+def loss_backward_kernel(
+    logits,
+    target,
+    stats,
+    grad_loss,
+    grad_logits,
+    rates,
+    weights,
+    js_weight,
+    samples,
+    FIRST_JS_RATE: tl.constexpr,
+    DETACH_TEACHER: tl.constexpr,
+    KIND: tl.constexpr,
+    REDUCTION: tl.constexpr,
+    EXITS: tl.constexpr,
+    K: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Nothing is reduced, so each tile has a program of its own, which runs through the exits."""
+    RATES: tl.constexpr = len(rates)
+    WIDTH: tl.constexpr = EXIT_STATS + RATE_STATS * RATES
+    sample, live = own_samples(samples, ROWS)
+    exit_rows = tl.cast(samples, tl.int64)
+    label, counts = load_labels(target, sample, live)
+    classes, offsets, in_bounds = tile(sample, live, tl.program_id(1) * BLOCK, K, BLOCK)
+    mask = in_bounds & counts
+    factor = stats + exit_rows * (EXITS * WIDTH + 2)
+
+    last_offsets = (EXITS - 1) * exit_rows * K + offsets
+    teacher_saved = stats + (sample * EXITS + (EXITS - 1)) * WIDTH
+    teacher, teacher_slope = load_evidence(logits, last_offsets, mask)
+    distributions = ()
+    for slot in tl.static_range(RATES):
+        distributions += (saved_softmax(teacher, teacher_saved, slot, rates[slot], counts, mask),)
+    grad_teacher = tl.zeros([ROWS, BLOCK], tl.float32)
+
+    for exit in range(EXITS - 1):
+        saved = stats + (sample * EXITS + exit) * WIDTH
+        own, slope = load_evidence(logits, exit * exit_rows * K + offsets, mask)
+        scale = upstream(grad_loss, factor, exit * exit_rows + sample, counts, REDUCTION)
+        grad = tl.zeros([ROWS, BLOCK], tl.float32)
+        for slot in tl.static_range(RATES):
+            p, log_p = saved_softmax(own, saved, slot, rates[slot], counts, mask)
+            if slot == 0 and KIND != NO_EVIDENTIAL:
+                grad = evidential_gradient(saved, counts, own, p, classes == label)
+                grad *= scale * exit_weight(weights, exit)
+            if slot >= FIRST_JS_RATE:
+                q, log_q = distributions[slot]
+                own_ratio, teacher_ratio = log_ratios(p, q, log_p - log_q)
+                rate_stats = saved + (EXIT_STATS + RATE_STATS * slot)
+                js_scale = scale * js_weight * rates[slot] * (0.5 / (RATES - FIRST_JS_RATE))
+                grad += p * js_scale * (own_ratio - load(rate_stats, 2, counts))
+                if not DETACH_TEACHER:
+                    grad_teacher += q * js_scale * (teacher_ratio - load(rate_stats, 3, counts))
+        tl.store(grad_logits + exit * exit_rows * K + offsets, grad * slope, in_bounds)
+
+    if KIND != NO_EVIDENTIAL:
+        last_row = (EXITS - 1) * exit_rows + sample
+        weight = upstream(grad_loss, factor, last_row, counts, REDUCTION)
+        weight *= exit_weight(weights, EXITS - 1)
+        grad_teacher += weight * evidential_gradient(
+            teacher_saved, counts, teacher, distributions[0][0], classes == label
+        )
+    tl.store(grad_logits + last_offsets, grad_teacher * teacher_slope, in_bounds)
