@@ -1,0 +1,70 @@
+"""Fixtures for the benchmarks, and the tables of ratios that end a run."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+import torch
+from rich.console import Console
+
+from benchmarks.scoreboard import Score, Scoreboard, machine
+from benchmarks.timing import take_turns
+
+_SCOREBOARD = pytest.StashKey[Scoreboard]()
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("gcdm_fast")
+    group.addoption("--threads", type=int, help="torch's thread count")
+    group.addoption("--scores", type=Path, help="write the results and the hardware to this JSON")
+    group.addoption(
+        "--images", type=int, default=256, help="images for the fusion overhead; the paper: 50000"
+    )
+
+
+def pytest_configure(config):
+    config.stash[_SCOREBOARD] = Scoreboard()
+    # Its own table would show only how long each whole contest took.
+    config.option.benchmark_quiet = True
+    if threads := config.getoption("--threads"):
+        torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def record(request, benchmark):
+    """Takes the fields of a `Score`, for the closing tables and pytest-benchmark's JSON."""
+
+    def add(*fields, **named_fields):
+        score = Score(*fields, **named_fields)
+        request.config.stash[_SCOREBOARD].scores.append(score)
+        benchmark.extra_info.setdefault("scores", []).append(asdict(score))
+
+    return add
+
+
+@pytest.fixture
+def measure(benchmark):
+    """Runs a test's one measurement under pytest-benchmark, and returns its result."""
+    return lambda function, *args, **kwargs: benchmark.pedantic(function, args, kwargs)
+
+
+@pytest.fixture
+def race(measure):
+    """`take_turns` as the test's measurement."""
+    return lambda rivals, **options: measure(take_turns, rivals, **options)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(terminalreporter, config):
+    scoreboard = config.stash[_SCOREBOARD]
+    if not scoreboard.scores:
+        return
+    console = Console(width=150, color_system=None)
+    with console.capture() as capture:
+        console.print(*scoreboard.tables())
+    terminalreporter.write(capture.get())
+    terminalreporter.line(", ".join(f"{key}: {value}" for key, value in machine().items()))
+    if path := config.getoption("--scores"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(scoreboard.as_json(), indent=1) + "\n")

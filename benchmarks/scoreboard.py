@@ -1,0 +1,87 @@
+"""Collects each benchmark's figures beside their targets, for the closing tables."""
+
+import platform
+import statistics
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import cpuinfo
+import torch
+from rich.table import Table
+from rich.text import Text
+
+import gcdm_fast
+from benchmarks.timing import DEVICE
+
+
+@dataclass(frozen=True)
+class Score:
+    table: str
+    case: str
+    value: float
+    unit: str = "x"
+    at_least: float | None = None
+    at_most: float | None = None
+    detail: str = ""
+    # The target for the geometric mean of the table's scores, if it has one.
+    mean_at_least: float | None = None
+
+    @property
+    def target(self) -> str:
+        if self.at_least is not None:
+            return f">= {self.at_least:g}{self.unit}"
+        return "" if self.at_most is None else f"<= {self.at_most:g}{self.unit}"
+
+    @property
+    def missed(self) -> bool:
+        too_low = self.at_least is not None and self.value < self.at_least
+        return too_low or (self.at_most is not None and self.value > self.at_most)
+
+
+@dataclass
+class Scoreboard:
+    scores: list[Score] = field(default_factory=list)
+
+    def by_table(self) -> dict[str, list[Score]]:
+        tables = defaultdict(list)
+        for score in self.scores:
+            tables[score.table].append(score)
+        for name, scores in tables.items():
+            if (target := scores[0].mean_at_least) is not None:
+                mean = statistics.geometric_mean(score.value for score in scores)
+                scores.append(Score(name, "geometric mean", mean, at_least=target))
+        return tables
+
+    def tables(self) -> list[Table]:
+        tables = []
+        for name, scores in self.by_table().items():
+            tables.append(Table("Case", "Result", "Target", "", "Details", title=name))
+            for score in scores:
+                verdict = "MISSED" if score.missed else "met" if score.target else ""
+                result = f"{score.value:.3g}{score.unit}"
+                cells = (score.case, result, score.target, verdict, score.detail)
+                tables[-1].add_row(*map(Text, cells))
+        return tables
+
+    def as_json(self) -> dict[str, Any]:
+        scores = [asdict(score) for table in self.by_table().values() for score in table]
+        return {"machine": machine(), "scores": scores}
+
+
+def machine() -> dict[str, Any]:
+    return {
+        "cpu": cpuinfo.get_cpu_info().get("brand_raw", platform.machine()),
+        "instruction_set": gcdm_fast.backend_status()["cpu"].detail,
+        "threads": torch.get_num_threads(),
+        "gpu": torch.cuda.get_device_name() if DEVICE.type == "cuda" else None,
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "gcdm_fast": gcdm_fast.__version__,
+    }
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.3g} us"
+    return f"{seconds * 1e3:.3g} ms" if seconds < 1 else f"{seconds:.3g} s"

@@ -1,0 +1,54 @@
+"""Times rivals in turn, so that a drifting machine slows them all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+Call = Callable[[], object]
+
+
+def seconds_per_call(call: Call, repeats: int = 1) -> float:
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def synchronize() -> None:
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+
+
+def take_turns(
+    rivals: Mapping[str, Call], rounds: int = 15, turn_seconds: float = 0.01
+) -> dict[str, float]:
+    """Each rival's median seconds per call. A turn repeats its call for about `turn_seconds`."""
+    repeats = {}
+    for name, call in rivals.items():
+        call()
+        repeats[name] = max(1, int(turn_seconds / seconds_per_call(call, 2)))
+    samples: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(rounds):
+        for name, call in rivals.items():
+            samples[name].append(seconds_per_call(call, repeats[name]))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def graphed(call: Call) -> Call:
+    """Capture a call in a CUDA graph, and return its replay."""
+    warm_up = torch.cuda.Stream()
+    warm_up.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(warm_up):
+        for _ in range(3):
+            call()
+    torch.cuda.current_stream().wait_stream(warm_up)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
