@@ -2,8 +2,7 @@
 
 import json
 from dataclasses import asdict
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 from rich.console import Console
@@ -19,9 +18,8 @@ if TYPE_CHECKING:
 
 def evaluate(
     checkpoint: options.Checkpoint,
-    data: Annotated[
-        Path, typer.Argument(help="A folder of class folders, or one that holds it as test or val.")
-    ],
+    data: options.Data,
+    root: options.Root = None,
     as_json: options.AsJson = False,
     device: options.Device = None,
     batch_size: options.BatchSize = None,
@@ -32,17 +30,12 @@ def evaluate(
 ) -> None:
     """Measure top-1 and top-5 accuracy by exit, plain and fused."""
     from gcdm_fast import inference
-    from gcdm_fast.data import ClassFolders, ImageLoader, find_test_folder
+    from gcdm_fast.data import ImageLoader, open_test_set
     from gcdm_fast.models import count_macs
 
     target = options.resolve_device(device)
     model = options.open_model(checkpoint, target, classes, mean, std)
-    dataset = ClassFolders(find_test_folder(data), model.class_names)
-    if len(dataset.class_names) != model.num_classes:
-        raise ValueError(
-            f"{dataset.root} has {len(dataset.class_names)} class folders, but the checkpoint has "
-            f"{model.num_classes} classes and no names to match them by; list them with --classes"
-        )
+    dataset = open_test_set(data, model, root=root)
     loader = ImageLoader(
         dataset, model.preprocessing, batch_size=batch_size, workers=workers, device=target
     )
@@ -55,7 +48,7 @@ def evaluate(
     if as_json:
         typer.echo(json.dumps({**asdict(result), "macs": macs}))
     else:
-        typer.echo(f"{result.images:,} images from {printable(str(dataset.root))}, on {target}")
+        typer.echo(f"{result.images:,} images from {printable(dataset.source)}, on {target}")
         Console().print(_table(result, macs))
 
 

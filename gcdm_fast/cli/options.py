@@ -13,6 +13,19 @@ if TYPE_CHECKING:
 Checkpoint = Annotated[
     Path, typer.Argument(help="A .safetensors checkpoint, or the authors' .pth.tar.")
 ]
+Data = Annotated[
+    str,
+    typer.Argument(
+        help="cifar10, cifar100, fashion-mnist, or a folder of class folders, which may be split "
+        "into train and test or val."
+    ),
+]
+Root = Annotated[
+    Path | None,
+    typer.Option(
+        help="Where a named data set is kept, or downloaded to.", show_default="~/.cache/gcdm_fast"
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 Device = Annotated[
     str | None,

@@ -2,16 +2,33 @@
 
 from gcdm_fast.data.folders import ClassFolders, find_images, find_test_folder, read_class_names
 from gcdm_fast.data.images import MAX_PIXELS, read_image
+from gcdm_fast.data.labelled import LabelledImages
 from gcdm_fast.data.loader import ImageLoader
+from gcdm_fast.data.named import NAMED_DATA_SETS
 from gcdm_fast.data.preprocessing import Preprocessing
+from gcdm_fast.data.sources import (
+    has_test_set,
+    open_test_set,
+    open_training_set,
+    open_validation_set,
+)
+from gcdm_fast.data.split import SplitRecord, hold_out
 
 __all__ = [
     "MAX_PIXELS",
+    "NAMED_DATA_SETS",
     "ClassFolders",
     "ImageLoader",
+    "LabelledImages",
     "Preprocessing",
+    "SplitRecord",
     "find_images",
     "find_test_folder",
+    "has_test_set",
+    "hold_out",
+    "open_test_set",
+    "open_training_set",
+    "open_validation_set",
     "read_class_names",
     "read_image",
 ]

@@ -1,50 +1,70 @@
 """Finding images, and their labels, in a folder of class folders."""
 
 import os
-import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
+from PIL import Image
+
 from gcdm_fast import fields
-from gcdm_fast.data.images import IMAGE_SUFFIXES
+from gcdm_fast.data.images import IMAGE_SUFFIXES, read_image
+from gcdm_fast.data.labelled import LabelledImages, canonical
 from gcdm_fast.files import StrPath
 
 _JUNK_NAMES = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"})
+_FINGERPRINT_BYTES = 4096
 
 
-class ClassFolders:
+class ClassFolders(LabelledImages):
     """The images under `root/<class>/`, at any depth, in sorted order.
 
     With `class_names`, a label is the folder's place in that list: folders may be missing, but an
-    unknown one is an error. Without, the classes are the sorted folders. A folder that holds no
-    image is not a class.
+    unknown one is an error unless it is in `skip`. Without, the classes are the sorted folders. A
+    folder that holds no image is not a class.
     """
 
-    def __init__(self, root: StrPath, class_names: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, root: StrPath, class_names: Sequence[str] | None = None, skip: Collection[str] = ()
+    ) -> None:
         self.root = Path(root)
+        skipped = set(map(canonical, skip))
         folders = sorted(
-            (_canonical(entry.name), images)
-            for entry in _entries(root)
-            if entry.is_dir() and (images := list(find_images(entry.path)))
+            (canonical(entry.name), images)
+            for entry in _entries(self.root)
+            if entry.is_dir() and canonical(entry.name) not in skipped
+            if (images := list(find_images(entry.path)))
         )
         if not folders:
             raise ValueError(f"{root} has no class folders with images, such as cat/1.jpg")
         if class_names is None:
             class_names = list(dict.fromkeys(name for name, _ in folders))
-        self.class_names = fields.names("class_names", class_names)
-        label_of = {_canonical(name): label for label, name in enumerate(self.class_names)}
-        self.paths: list[str] = []
-        self.labels: list[int] = []
+        super().__init__(str(self.root), class_names)
         for name, images in folders:
-            if name not in label_of:
-                raise ValueError(
-                    f"the folder {name!r} in {root} is not one of the {len(label_of)} known classes"
-                )
-            self.paths += images
-            self.labels += [label_of[name]] * len(images)
+            self.labels += [self._label(name, "folder")] * len(images)
+            self._items += images
 
-    def __len__(self) -> int:
-        return len(self.paths)
+    @property
+    def paths(self) -> list[str]:
+        return self._items
+
+    def read(self, index: int) -> Image.Image:
+        return read_image(self.paths[index])
+
+    def name(self, index: int) -> str:
+        inside = self.paths[index][len(self.source) :].removeprefix(os.sep)
+        return canonical(inside.replace(os.sep, "/"))
+
+    def fingerprint(self, index: int) -> bytes:
+        with Path(self.paths[index]).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            file.seek(max(0, size - _FINGERPRINT_BYTES) // 2)  # Headers are often all alike.
+            return b"%d:" % size + file.read(_FINGERPRINT_BYTES)
+
+
+def find_classes(root: StrPath) -> list[str]:
+    """Return the sorted names of the folders in `root` that hold an image."""
+    folders = (entry for entry in _entries(root) if entry.is_dir())
+    return sorted({canonical(entry.name) for entry in folders if any(find_images(entry.path))})
 
 
 def find_images(folder: StrPath) -> Iterator[str]:
@@ -64,7 +84,16 @@ def find_images(folder: StrPath) -> Iterator[str]:
 
 def find_test_folder(data: StrPath) -> Path:
     """Return `data/test` or else `data/val` if it is a folder of class folders, or else `data`."""
-    for split in (Path(data) / "test", Path(data) / "val"):
+    return _find_split(data, "test", "val")
+
+
+def find_training_folder(data: StrPath) -> Path:
+    """Return `data/train` if it is a folder of class folders, or else `data`."""
+    return _find_split(data, "train")
+
+
+def _find_split(data: StrPath, *names: str) -> Path:
+    for split in (Path(data) / name for name in names):
         if not split.is_dir():
             continue
         # With images of its own, it is a class of that name, or ImageNet's unlabelled test set.
@@ -90,8 +119,3 @@ def _entries(folder: StrPath) -> list[os.DirEntry[str]]:
 
 def _is_image(entry: os.DirEntry[str]) -> bool:
     return entry.name[entry.name.rfind(".") :].lower() in IMAGE_SUFFIXES and not entry.is_dir()
-
-
-def _canonical(name: str) -> str:
-    """macOS stores an accent apart from its letter; other systems join them."""
-    return unicodedata.normalize("NFC", name)

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from gcdm_fast import fields
-from gcdm_fast.data.folders import ClassFolders
-from gcdm_fast.data.images import read_image
+from gcdm_fast.data.labelled import LabelledImages
 from gcdm_fast.data.preprocessing import Preprocessing
 
 _MAX_WORKERS = 256
@@ -32,7 +31,7 @@ class ImageLoader:
 
     def __init__(
         self,
-        dataset: ClassFolders,
+        dataset: LabelledImages,
         preprocessing: Preprocessing | None,
         *,
         batch_size: int | None = None,
@@ -64,7 +63,8 @@ class ImageLoader:
 
     def _read(self, batch: int) -> tuple[Tensor, Tensor]:
         rows = slice(batch * self.batch_size, (batch + 1) * self.batch_size)
-        pixels = [self.preprocessing.pixels(read_image(path)) for path in self.dataset.paths[rows]]
+        indices = range(len(self.dataset))[rows]
+        pixels = [self.preprocessing.pixels(self.dataset.read(index)) for index in indices]
         labels = torch.tensor(self.dataset.labels[rows])
         return torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2), labels
 
