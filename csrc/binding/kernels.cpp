@@ -44,10 +44,16 @@ int64_t loss_count(const Logits& logits, const LossOptions& options) {
 
 }  // namespace
 
+Tensor Kernels::output(Arg tensor, int exits, const Logits& like, Dtype dtype) {
+  const Tensor view = read_.output(tensor, exits, like, dtype);
+  if (view) prepare_output(view.data, exits * view.exit_stride * item_size(dtype));
+  return view;
+}
+
 void Kernels::opinion(Arg logits, Arg belief, Arg uncertainty) {
   Opinion job;
   read_.read_logits(logits, job.logits);
-  job.belief = read_.output(belief, 1, job.logits, Dtype::kFloat32);
+  job.belief = output(belief, 1, job.logits, Dtype::kFloat32);
   job.uncertainty = read_.dense<float>(uncertainty, job.logits.samples);
   submit(job, belief);
 }
@@ -60,7 +66,7 @@ void Kernels::opinion_backward(Arg logits, Arg belief, Arg uncertainty, Arg grad
   job.uncertainty = read_.dense<float>(uncertainty, job.logits.samples);
   job.grad_belief = read_.strided(grad_belief, 1, job.logits);
   job.grad_uncertainty = read_.dense<float>(grad_uncertainty, job.logits.samples);
-  job.grad_logits = read_.output(grad_logits, 1, job.logits, job.logits.dtype);
+  job.grad_logits = output(grad_logits, 1, job.logits, job.logits.dtype);
   submit(job, grad_logits);
 }
 
@@ -69,7 +75,7 @@ void Kernels::fuse(Arg logits, Arg initial, Arg evidence, Arg uncertainty, Arg l
   Fusion job;
   read_.read_logits(logits, job.logits);
   job.initial = read_.strided(initial, 1, job.logits);
-  job.evidence = read_.output(evidence, job.logits.exits, job.logits, Dtype::kFloat32);
+  job.evidence = output(evidence, job.logits.exits, job.logits, Dtype::kFloat32);
   job.uncertainty = read_.dense<float>(uncertainty, row_count(job.logits));
   job.label = read_.dense<int64_t>(label, row_count(job.logits));
   job.confidence = read_.dense<float>(confidence, row_count(job.logits));
@@ -88,18 +94,18 @@ void Kernels::fuse_backward(Arg logits, Arg initial, Arg evidence, Arg uncertain
   job.uncertainty = read_.dense<float>(uncertainty, row_count(job.logits));
   job.grad_evidence = read_.strided(grad_evidence, exits, job.logits);
   job.grad_uncertainty = read_.dense<float>(grad_uncertainty, row_count(job.logits));
-  job.grad_logits = read_.output(grad_logits, exits, job.logits, job.logits.dtype);
-  job.grad_initial = read_.output(grad_initial, 1, job.logits, job.initial.dtype);
+  job.grad_logits = output(grad_logits, exits, job.logits, job.logits.dtype);
+  job.grad_initial = output(grad_initial, 1, job.logits, job.initial.dtype);
   submit(job, grad_logits);
 }
 
-template <class LossJob>
 void Kernels::read_loss_inputs(LossJob& job, Arg logits, Arg target, const py::tuple& options,
                                Arg stats) {
   read_.read_logits(logits, job.logits);
   read_options(options, job.logits.exits, job.options);
   job.target = read_.dense<int64_t>(target, job.logits.samples);
-  job.stats = {nullptr, job.logits.exits, job.logits.samples, job.options.rate_count};
+  job.stats = {nullptr, job.logits.exits, job.logits.samples, job.options.rate_count,
+               job.options.reduction != Reduction::kNone};
   job.stats.data = read_.dense<float>(stats, job.stats.size());
 }
 
@@ -111,7 +117,7 @@ void Kernels::loss(Arg logits, Arg target, const py::tuple& options, Arg loss, A
   job.loss = read_.dense<float>(loss, loss_count(job.logits, job.options));
   job.parts = read_.dense<float>(parts, 2 * row_count(job.logits));
   submit(job, loss);
-  if (job.options.reduction != Reduction::kNone) {
+  if (job.stats.reduced) {
     submit(LossTotal{{}, job.stats, job.options.reduction, job.loss}, loss);
   }
 }
@@ -122,7 +128,7 @@ void Kernels::loss_backward(Arg logits, Arg target, const py::tuple& options, Ar
     LossBackward<kCapacity> job;
     read_loss_inputs(job, logits, target, options, stats);
     job.grad_loss = read_.dense<float>(grad_loss, loss_count(job.logits, job.options));
-    job.grad_logits = read_.output(grad_logits, job.logits.exits, job.logits, job.logits.dtype);
+    job.grad_logits = output(grad_logits, job.logits.exits, job.logits, job.logits.dtype);
     submit(job, grad_logits);
   };
   if (py::len(options[kRates]) <= kUsualRates) {

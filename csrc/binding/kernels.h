@@ -24,19 +24,22 @@ class Kernels {
                      Arg grad_logits);
 
  protected:
-  // `output` is a tensor on the device that the job is for.
-  virtual void run(AnyJob job, Shape shape, Arg output) = 0;
+  // `result` is a tensor on the device that the job is for.
+  virtual void run(AnyJob job, Shape shape, Arg result) = 0;
 
   // Only host memory can be checked before the launch.
   virtual void check_labels(const int64_t*, const Logits&) {}
 
+  virtual void prepare_output(char*, int64_t) {}
+
  private:
+  Tensor output(Arg tensor, int exits, const Logits& like, Dtype dtype);
+
   template <class SomeJob>
-  void submit(const SomeJob& job, Arg output) {
-    run(&job, job.shape(), output);
+  void submit(const SomeJob& job, Arg result) {
+    run(&job, job.shape(), result);
   }
 
-  template <class LossJob>
   void read_loss_inputs(LossJob& job, Arg logits, Arg target, const py::tuple& options, Arg stats);
 
   const TensorReader& read_ = TensorReader::instance();

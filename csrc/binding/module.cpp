@@ -21,6 +21,8 @@ class CpuKernels : public Kernels {
     cpu::run(job, shape, runner_, threads);
   }
 
+  void prepare_output(char* data, int64_t bytes) override { cpu::prefer_huge_pages(data, bytes); }
+
   void check_labels(const int64_t* target, const Logits& logits) override {
     for (int sample = 0; sample < logits.samples; ++sample) {
       const int64_t label = target[sample];
@@ -40,12 +42,12 @@ class CudaKernels : public Kernels {
   explicit CudaKernels(py::object current_stream) : current_stream_(current_stream) {}
 
  private:
-  void run(AnyJob job, Shape, Arg output) override {
-    const int device = output.attr("get_device")().cast<int>();
+  void run(AnyJob job, Shape, Arg result) override {
+    const int device = result.attr("get_device")().cast<int>();
     // Torch's allocator reuses this memory only in stream order, so it may be freed once queued.
     py::object workspace;
     cuda::launch(job, device, current_stream_(device).cast<uintptr_t>(), [&](int64_t floats) {
-      workspace = output.attr("new_empty")(floats, py::arg("dtype") = float32_);
+      workspace = result.attr("new_empty")(floats, py::arg("dtype") = float32_);
       return TensorReader::instance().dense<float>(workspace, floats);
     });
   }

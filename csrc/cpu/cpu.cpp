@@ -1,6 +1,7 @@
 #include "cpu/cpu.h"
 
 #include <pthread.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <memory>
@@ -9,10 +10,9 @@ namespace gcdm::cpu {
 namespace {
 
 constexpr int64_t kLineFloats = 16;
-constexpr int64_t kStackFloats = 8192;
 // Waking a thread costs about as much as this many classes, and a row's reductions as kRowCost.
 constexpr int64_t kThreadCost = 8192;
-constexpr int64_t kRowCost = 64;
+constexpr int64_t kRowCost = 16;
 
 // GNU OpenMP hangs in a forked child whose parent had used it.
 bool forked = false;
@@ -43,6 +43,15 @@ std::vector<InstructionSet> instruction_sets() {
   return sets;
 }
 
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t begin = (reinterpret_cast<uintptr_t>(data) + kHugePage - 1) & -kHugePage;
+  const uintptr_t end = (reinterpret_cast<uintptr_t>(data) + bytes) & -kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
 bool is_small(Shape shape) { return cost(shape) < 2 * kThreadCost; }
 
 void run(AnyJob job, Shape shape, SliceRunner runner, int max_threads) {
@@ -54,16 +63,16 @@ void run(AnyJob job, Shape shape, SliceRunner runner, int max_threads) {
   // Allocated here, where running out of memory can be reported.
   std::unique_ptr<float[]> heap;
   float* aligned_heap = nullptr;
-  if (thread_floats > kStackFloats) {
+  if (thread_floats > kScratchFloats) {
     heap.reset(new float[thread_floats * threads + kLineFloats]);
     const auto misalignment = reinterpret_cast<uintptr_t>(heap.get()) / sizeof(float) % kLineFloats;
     aligned_heap = heap.get() + (kLineFloats - misalignment);
   }
   const auto run_share = [&](int share) {
-    alignas(64) float stack[kStackFloats];
+    alignas(64) float stack[kScratchFloats];
     const int64_t samples = shape.samples;
     runner(job, {samples * share / threads, samples * (share + 1) / threads,
-                 heap ? aligned_heap + share * thread_floats : stack, buffer_size});
+                 heap ? aligned_heap + share * thread_floats : stack});
   };
   if (threads == 1) return run_share(0);
   // The team keeps the size that torch uses, as resizing it would cost more than idle threads do.

@@ -11,9 +11,12 @@ namespace gcdm::cpu {
 // One thread's share of a job.
 struct Slice {
   int64_t begin, end;
+  // At least kScratchFloats, and enough for one sample's buffers, each a multiple of 16 floats.
   float* scratch;
-  int64_t buffer_size;
 };
+
+// What stays in the first-level cache.
+inline constexpr int64_t kScratchFloats = 6144;
 
 using SliceRunner = void (*)(AnyJob, Slice);
 
@@ -29,6 +32,9 @@ struct InstructionSet {
 
 // Those that this processor can run, the fastest first.
 std::vector<InstructionSet> instruction_sets();
+
+// Faulting in a fresh output by small pages takes longer than computing it.
+void prefer_huge_pages(void* data, int64_t bytes);
 
 // Whether the job is done sooner than a second thread could be woken.
 bool is_small(Shape shape);

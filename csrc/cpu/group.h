@@ -1,143 +1,156 @@
-// The group of lanes on a CPU: one SIMD vector, moved along the row.
+// The group of lanes on a CPU. Each pass goes over several samples, one SIMD vector at a time, and
+// their scalars then share one vector: a short row would otherwise wait on its own reductions.
 #pragma once
 
-#include "cpu/simd.h"
-#include "rows/skeleton.h"
+#include "cpu/chunk.h"
+#include "rows/evidence.h"
 
 namespace gcdm {
 namespace {
 
-struct Buffer {
-  Floats* vectors;
-};
-
-template <bool kFull>
-struct Chunk {
-  using Values = Floats;
-  int64_t first;
-  int count;
-
-  GCDM_INLINE Floats classes() const { return lane_indices() + static_cast<float>(int(first)); }
-
-  GCDM_INLINE Floats load(Buffer buffer) const { return *address(buffer); }
-  GCDM_INLINE void store(Buffer buffer, Floats values) const { *address(buffer) = values; }
-
-  GCDM_INLINE Floats load(Row row) const {
-    if (row.stride != 1) [[unlikely]]
-      return gather(row);
-    if (row.dtype == Dtype::kFloat32) return read<Floats>(row.data + 4 * first);
-    return widen(read<Halves>(row.data + 2 * first), row.dtype);
-  }
-
-  // Outputs always have adjacent classes.
-  GCDM_INLINE void store(Row row, Floats values) const {
-    if (row.dtype == Dtype::kFloat32) {
-      write(row.data + 4 * first, values);
-    } else {
-      write(row.data + 2 * first, narrow(values, row.dtype));
-    }
-  }
-
- private:
-  GCDM_INLINE Floats* address(Buffer buffer) const {
-    return reinterpret_cast<Floats*>(reinterpret_cast<float*>(buffer.vectors) + first);
-  }
-
-  template <class Vector>
-  GCDM_INLINE Vector read(const char* source) const {
-    if (!kFull) return load_first<Vector>(source, count);
-    Vector vector;
-    memcpy(&vector, source, sizeof vector);
-    return vector;
-  }
-
-  template <class Vector>
-  GCDM_INLINE void write(char* destination, Vector vector) const {
-    if (!kFull) return store_first(destination, count, vector);
-    memcpy(destination, &vector, sizeof vector);
-  }
-
-  GCDM_INLINE Floats gather(Row row) const {
-    if (row.stride == 0) return load_element(row, 0) - Floats{};
-    Floats values{};
-#pragma GCC unroll 1
-    for (int lane = 0; lane < count; ++lane) values[lane] = load_element(row, first + lane);
-    return values;
-  }
-};
+// For zero, and for positive normal numbers; keeps NaN.
+GCDM_INLINE Floats logarithm(Floats x) {
+  const Floats exponent = __builtin_convertvector(Mask(Bits(x) >> 23) - 127, Floats);
+  const Floats mantissa = Floats((Bits(x) & 0x7fffffu) | 0x3f800000u);
+  const Floats value = exponent * 0.693147181f + log1p_ratio(mantissa - 1.0f, Floats{} + 1.0f);
+  return select(x > 0.0f, value, x - INFINITY);
+}
 
 class SimdGroup {
  public:
   using Values = Floats;
+  using Scalar = Floats;
 
-  GCDM_INLINE SimdGroup(int classes, float* scratch, int64_t buffer_size)
-      : whole_(classes / kWidth * kWidth),
-        rest_(classes % kWidth),
-        scratch_(scratch),
-        buffer_size_(buffer_size) {}
+  GCDM_INLINE SimdGroup(Shape shape, float* scratch)
+      : whole_(shape.classes / kWidth * kWidth),
+        rest_(shape.classes % kWidth),
+        row_size_(whole_ + (rest_ ? kWidth : 0)),
+        buffers_(shape.buffers),
+        scratch_(scratch) {}
 
-  GCDM_INLINE Buffer buffer(int index) const {
-    return {reinterpret_cast<Floats*>(scratch_ + index * buffer_size_)};
+  // How many samples' buffers fit in this much scratch; at least one.
+  GCDM_INLINE int capacity(int64_t floats) const {
+    const int64_t fitting = floats / (row_size_ * (buffers_ ? buffers_ : 1));
+    return fitting > kWidth ? kWidth : fitting > 1 ? fitting : 1;
   }
 
-  GCDM_INLINE bool leads() const { return true; }
+  GCDM_INLINE void hold(int samples) { samples_ = samples; }
 
-  GCDM_INLINE void prefetch(Row) const {}
+  GCDM_INLINE Buffer buffer(int index) const { return {scratch_ + index * samples_ * row_size_}; }
+
+  GCDM_INLINE Floats read(const float* source) const {
+    return load_first<Floats>(reinterpret_cast<const char*>(source), samples_);
+  }
+
+  GCDM_INLINE void write(float* destination, Floats scalar) const {
+    store_first(reinterpret_cast<char*>(destination), samples_, scalar);
+  }
+
+  GCDM_INLINE Floats read(const int64_t* source) const {
+    Floats scalar{};
+    for (int sample = 0; sample < samples_; ++sample) scalar[sample] = source[sample];
+    return scalar;
+  }
+
+  GCDM_INLINE void write(int64_t* destination, Floats scalar) const {
+    for (int sample = 0; sample < samples_; ++sample) destination[sample] = scalar[sample];
+  }
 
   template <class Body>
   GCDM_INLINE void each(Body body) const {
-    for (int64_t first = 0; first < whole_; first += kWidth) body(Chunk<true>{first, kWidth});
-    if (rest_) body(Chunk<false>{whole_, rest_});
+    for (int sample = 0; sample < samples_; ++sample) {
+      Chunk<true> chunk = first_chunk(sample);
+      for (; chunk.first < whole_; advance(chunk)) body(chunk);
+      if (rest_) body(last_chunk(chunk));
+    }
   }
 
   template <class Body>
   GCDM_INLINE auto reduce(Body body) const {
     using Result = decltype(body(Chunk<true>{}));
-    Result total = identity<Result>();
-    if (rest_) {
-      const Result last = body(Chunk<false>{whole_, rest_});
-      const Mask present = lane_indices() < static_cast<float>(rest_);
-      Result::for_each(
-          [&](auto, int i) { total.values[i] = select(present, last.values[i], total.values[i]); });
+    Floats totals[Result::kCount][kWidth];
+    for (int sample = 0; sample < samples_; ++sample) {
+      const Result total = reduce_row<Result>(body, first_chunk(sample));
+      Result::for_each([&](auto, int term) { totals[term][sample] = total.values[term]; });
     }
-    // Summing block by block keeps the rounding error of a long row small.
-    for (int64_t block = 0; block < whole_; block += kBlock) {
-      const int64_t end = block + kBlock < whole_ ? block + kBlock : whole_;
-      Result partial = identity<Result>();
-      for (int64_t first = block; first < end; first += kWidth) {
-        accumulate(partial, body(Chunk<true>{first, kWidth}));
+    std::array<Floats, Result::kCount> scalars{};
+    if (samples_ <= kWidth / 4) {
+      for (int sample = 0; sample < samples_; ++sample) {
+        const Mask is_own = lane_indices() >= static_cast<float>(sample);
+        Result::for_each([&]<class Reduction>(Reduction, int term) {
+          const float total = across_lanes<Reduction>(totals[term][sample]);
+          scalars[term] = select(is_own, Floats{} + total, scalars[term]);
+        });
       }
-      accumulate(total, partial);
+      return scalars;
     }
-    std::array<float, Result::kCount> results;
-    Result::for_each([&](auto reduction, int i) {
-      results[i] = across_lanes<decltype(reduction)>(total.values[i]);
+    for (int sample = samples_; sample < kWidth; ++sample) {
+      Result::for_each([&](auto, int term) { totals[term][sample] = totals[term][0]; });
+    }
+    Result::for_each([&]<class Reduction>(Reduction, int term) {
+      scalars[term] = across_lanes_of_each<Reduction>(totals[term]);
     });
-    return results;
+    return scalars;
   }
 
  private:
   static constexpr int kBlock = 64 * kWidth;
 
+  GCDM_INLINE Chunk<true> first_chunk(int sample) const {
+    return {sample, sample * row_size_, 0, kWidth, lane_indices()};
+  }
+
+  static GCDM_INLINE void advance(Chunk<true>& chunk) {
+    chunk.first += kWidth;
+    chunk.indices += static_cast<float>(kWidth);
+  }
+
+  GCDM_INLINE Chunk<false> last_chunk(const Chunk<true>& past_whole) const {
+    return {past_whole.sample, past_whole.buffer_row, whole_, rest_, past_whole.indices};
+  }
+
+  template <class Result, class Body>
+  GCDM_INLINE Result reduce_row(Body& body, Chunk<true> chunk) const {
+    Result total = identity<Result>();
+    // Summing block by block keeps the rounding error of a long row small.
+    while (chunk.first < whole_) {
+      const int64_t end = chunk.first + kBlock < whole_ ? chunk.first + kBlock : whole_;
+      Result partial = identity<Result>();
+      for (; chunk.first < end; advance(chunk)) accumulate(partial, body(chunk));
+      accumulate(total, partial);
+    }
+    if (rest_) {
+      Result with_rest = total;
+      accumulate(with_rest, body(last_chunk(chunk)));
+      const Mask present = lane_indices() < static_cast<float>(rest_);
+      Result::for_each([&](auto, int term) {
+        total.values[term] = select(present, with_rest.values[term], total.values[term]);
+      });
+    }
+    return total;
+  }
+
   template <class Result>
   static GCDM_INLINE Result identity() {
     Result result;
     Result::for_each(
-        [&](auto reduction, int i) { result.values[i] = Floats{} + reduction.kIdentity; });
+        [&](auto reduction, int term) { result.values[term] = Floats{} + reduction.kIdentity; });
     return result;
   }
 
   template <class Result>
   static GCDM_INLINE void accumulate(Result& total, const Result& more) {
-    Result::for_each([&](auto reduction, int i) {
-      total.values[i] = reduction.combine(total.values[i], more.values[i]);
+    Result::for_each([&](auto reduction, int term) {
+      total.values[term] = reduction.combine(total.values[term], more.values[term]);
     });
   }
 
   int64_t whole_;
   int rest_;
+  int64_t row_size_;
+  int buffers_;
   float* scratch_;
-  int64_t buffer_size_;
+  int samples_ = 0;
 };
 
 }  // namespace

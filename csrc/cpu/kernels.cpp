@@ -22,8 +22,12 @@ class SubnormalsFlushed {
 
 template <class SomeJob>
 __attribute__((flatten, noinline)) void run_samples(const SomeJob* __restrict job, Slice slice) {
-  SimdGroup group(job->shape().classes, slice.scratch, slice.buffer_size);
-  for (int64_t sample = slice.begin; sample < slice.end; ++sample) job->run(group, sample);
+  SimdGroup group(job->shape(), slice.scratch);
+  const int capacity = group.capacity(kScratchFloats);
+  for (int64_t sample = slice.begin; sample < slice.end; sample += capacity) {
+    group.hold(sample + capacity < slice.end ? capacity : slice.end - sample);
+    job->run(group, sample);
+  }
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #endif
 
 #include <type_traits>
+#include <utility>
 
 #include "rows/halves.h"
 
@@ -25,6 +26,11 @@ using Mask = int32_t __attribute__((vector_size(4 * kWidth)));
 using Bits = uint32_t __attribute__((vector_size(4 * kWidth)));
 using Halves = uint16_t __attribute__((vector_size(2 * kWidth)));
 
+template <class Vector>
+struct Unaligned {
+  typedef Vector Type __attribute__((aligned(2)));
+};
+
 GCDM_INLINE Floats select(Mask condition, Floats a, Floats b) { return condition ? a : b; }
 
 GCDM_INLINE Floats magnitude(Floats x) { return Floats(Bits(x) & 0x7fffffffu); }
@@ -42,6 +48,18 @@ GCDM_INLINE Floats maximum(Floats a, Floats b) {
 #endif
 }
 
+GCDM_INLINE Floats minimum(Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_min_ps(0xffff, a, b);
+#elif defined(__AVX2__)
+  return _mm256_min_ps(a, b);
+#elif defined(__x86_64__)
+  return _mm_min_ps(a, b);
+#else
+  return a < b ? a : b;
+#endif
+}
+
 GCDM_INLINE Floats lane_indices() {
   constexpr float kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   Floats indices;
@@ -49,24 +67,27 @@ GCDM_INLINE Floats lane_indices() {
   return indices;
 }
 
+// 2^f for f in [0, 1], by a minimax polynomial that is exact at 0.
+GCDM_INLINE Floats exp2_fraction(Floats f) {
+  return ((((f * 0.00186714172f + 0.00901700564f) * f + 0.0557999308f) * f + 0.240164445f) * f +
+          0.693151312f) *
+             f +
+         1.0f;
+}
+
 // Keeps NaN, passes through the subnormals, and ends at exactly zero.
-GCDM_INLINE Floats exp_nonpositive(Floats x) {
-  constexpr float kLog2E = 1.44269504f;
+GCDM_INLINE Floats exp2_nonpositive(Floats x) {
+#if defined(__AVX512F__)
+  const Floats fraction =
+      _mm512_maskz_reduce_ps(0xffff, x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  return _mm512_maskz_scalef_ps(0xffff, exp2_fraction(fraction), x);
+#else
   // Adding this rounds to an integer, which lands in the low bits.
   constexpr float kRounder = 0x1.8p23f;
-  x = maximum(Floats{} - 110.0f, x);
-  const Floats shifted = x * kLog2E + kRounder;
-  const Floats exponent = shifted - kRounder;
-  const Floats f = x * kLog2E - exponent;
-  const Floats mantissa =
-      ((((f * 0.00132647387f + 0.00967151667f) * f + 0.0555073375f) * f + 0.24022242f) * f +
-       0.693146978f) *
-          f +
-      1.0f;
-#if defined(__AVX512F__)
-  return _mm512_maskz_scalef_ps(0xffff, mantissa, exponent);
-#else
-  return mantissa * Floats((Bits(shifted) + (127 + 64)) << 23) * 0x1p-64f;
+  x = maximum(Floats{} - 160.0f, x);
+  const Floats shifted = (x - 0.5f) + kRounder;
+  const Floats power = Floats((Bits(shifted) + (127 + 64)) << 23);
+  return exp2_fraction(x - (shifted - kRounder)) * power * 0x1p-64f;
 #endif
 }
 
@@ -119,7 +140,7 @@ GCDM_INLINE Vector load_first(const char* address, int count) {
   using Element = std::conditional_t<kIsFloats, float, uint16_t>;
   Vector vector{};
   GCDM_UNROLL
-  for (int lane = 0; lane < kWidth - 1; ++lane) {
+  for (int lane = 0; lane < kWidth; ++lane) {
     if (lane < count) vector[lane] = reinterpret_cast<const Element*>(address)[lane];
   }
   return vector;
@@ -137,7 +158,7 @@ GCDM_INLINE void store_first(char* address, int count, Vector vector) {
 #else
   using Element = std::conditional_t<kIsFloats, float, uint16_t>;
   GCDM_UNROLL
-  for (int lane = 0; lane < kWidth - 1; ++lane) {
+  for (int lane = 0; lane < kWidth; ++lane) {
     if (lane < count) reinterpret_cast<Element*>(address)[lane] = vector[lane];
   }
 #endif
@@ -153,6 +174,30 @@ GCDM_INLINE float across_lanes(Vector vector) {
     memcpy(&low, &vector, sizeof low);
     memcpy(&high, reinterpret_cast<char*>(&vector) + sizeof low, sizeof high);
     return across_lanes<Reduction>(Reduction::combine(low, high));
+  }
+}
+
+template <int kPart, int kHalf, int... kLanes>
+GCDM_INLINE Floats halves_of(Floats a, Floats b, std::integer_sequence<int, kLanes...>) {
+  constexpr Mask kSources = {(kLanes % kPart + kLanes / (2 * kPart) * 2 * kPart + kHalf * kPart +
+                              kLanes / kPart % 2 * kWidth)...};
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kSources[kLanes]...);
+#else
+  return __builtin_shuffle(a, b, kSources);
+#endif
+}
+
+// Lane i of the result is across_lanes(vectors[i]), bit for bit, at a third of the cost.
+template <class Reduction, int kPart = 1>
+GCDM_INLINE Floats across_lanes_of_each(const Floats* vectors) {
+  if constexpr (kPart == kWidth) {
+    return vectors[0];
+  } else {
+    constexpr auto kLanes = std::make_integer_sequence<int, kWidth>();
+    const Floats a = across_lanes_of_each<Reduction, 2 * kPart>(vectors);
+    const Floats b = across_lanes_of_each<Reduction, 2 * kPart>(vectors + kPart);
+    return Reduction::combine(halves_of<kPart, 0>(a, b, kLanes), halves_of<kPart, 1>(a, b, kLanes));
   }
 }
 

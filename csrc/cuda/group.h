@@ -1,86 +1,32 @@
 // The group of lanes on a GPU: 8, 16 or 32 threads of a warp, or a block.
 //
 // All that touches the hardware goes through a Thread, with index(), block(), shared_memory(),
-// shuffle_xor(mask, value, distance), sync_block() and prefetch(address), so that the simulator
-// runs this very code.
+// shuffle_xor(mask, value, distance) and sync_block(), so that the simulator runs this very code.
 #pragma once
 
+#include "cuda/chunk.h"
 #include "cuda/plan.h"
-#include "rows/halves.h"
 
 namespace gcdm::cuda {
-
-struct Buffer {
-  Floats* quads;
-};
-
-template <bool kPacked>
-struct Chunk {
-  using Values = Floats;
-  int position;  // in a buffer
-  int first;     // class
-  int lanes;
-  int class_count;
-
-  GCDM_INLINE int class_at(int i) const { return first + i * (kPacked ? 1 : lanes); }
-  GCDM_INLINE bool has(int i) const { return kPacked || class_at(i) < class_count; }
-
-  GCDM_INLINE Floats classes() const {
-    return quad_of([&](int i) { return static_cast<float>(class_at(i)); });
-  }
-
-  GCDM_INLINE Floats load(Buffer buffer) const { return buffer.quads[position]; }
-  GCDM_INLINE void store(Buffer buffer, Floats values) const { buffer.quads[position] = values; }
-
-  GCDM_INLINE Floats load(Row row) const {
-    if constexpr (kPacked) {
-      if (row.stride == 0) return Floats{} + load_element(row, 0);
-      if (row.dtype == Dtype::kFloat32) return *packed<float>(row);
-      const Quad<uint16_t> halves = *packed<uint16_t>(row);
-      return quad_of([&](int i) { return from_half(halves.lanes[i], row.dtype); });
-    } else {
-      // Past the end, the last class is read again: four loads with no branch go out together.
-      const auto offset = [&](int i) {
-        return (has(i) ? class_at(i) : class_count - 1) * row.stride;
-      };
-      if (row.dtype == Dtype::kFloat32) {
-        return quad_of([&](int i) { return reinterpret_cast<float*>(row.data)[offset(i)]; });
-      }
-      const auto halves =
-          quad_of([&](int i) { return reinterpret_cast<uint16_t*>(row.data)[offset(i)]; });
-      return quad_of([&](int i) { return from_half(halves.lanes[i], row.dtype); });
-    }
-  }
-
-  GCDM_INLINE void store(Row row, Floats values) const {
-    if constexpr (!kPacked) {
-      GCDM_UNROLL
-      for (int i = 0; i < kQuad; ++i) {
-        if (has(i)) store_element(row, class_at(i), values.lanes[i]);
-      }
-    } else if (row.dtype == Dtype::kFloat32) {
-      *packed<float>(row) = values;
-    } else {
-      *packed<uint16_t>(row) = quad_of([&](int i) { return to_half(values.lanes[i], row.dtype); });
-    }
-  }
-
- private:
-  template <class T>
-  GCDM_INLINE Quad<T>* packed(Row row) const {
-    return reinterpret_cast<Quad<T>*>(row.data) + position;
-  }
-};
 
 template <class Thread, bool kPacked>
 class LaneGroup {
  public:
   using Values = Floats;
+  using Scalar = float;
 
   GCDM_INLINE LaneGroup(Thread thread, const Plan& plan, int classes)
       : thread_(thread), plan_(plan), classes_(classes), lane_(thread.index() & (plan.lanes - 1)) {}
 
-  GCDM_INLINE bool leads() const { return lane_ == 0; }
+  template <class T>
+  GCDM_INLINE float read(const T* source) const {
+    return static_cast<float>(*source);
+  }
+
+  template <class T>
+  GCDM_INLINE void write(T* destination, float value) const {
+    if (lane_ == 0) *destination = static_cast<T>(value);
+  }
 
   GCDM_INLINE Buffer buffer(int index) const {
     const int groups = plan_.threads / plan_.lanes;
@@ -93,16 +39,6 @@ class LaneGroup {
         int64_t{thread_.block()} * plan_.workspace_buffers + (index - plan_.shared_buffers);
     return {reinterpret_cast<Floats*>(plan_.workspace) +
             (slot * groups + group) * plan_.buffer_quads};
-  }
-
-  // Brings the row into L2 while this exit's reductions hold up the loads.
-  GCDM_INLINE void prefetch(Row row) const {
-    constexpr int kLineBytes = 128;
-    if (row.stride != 1) return;
-    const int bytes = classes_ * item_size(row.dtype);
-    for (int offset = lane_ * kLineBytes; offset < bytes; offset += plan_.lanes * kLineBytes) {
-      thread_.prefetch(row.data + offset);
-    }
   }
 
   template <class Body>
@@ -177,6 +113,27 @@ class LaneGroup {
   bool odd_round_ = false;
 };
 
+// One thread's one chunk, for a job whose buffers are registers.
+template <bool kPacked, int kBuffers>
+struct ChunkGroup {
+  using Values = Floats;
+  using Scalar = float;
+  Chunk<kPacked> chunk;
+  Floats registers[kBuffers];
+
+  GCDM_INLINE Register buffer(int index) { return {registers[index]}; }
+
+  template <class T>
+  GCDM_INLINE float read(const T* source) const {
+    return static_cast<float>(*source);
+  }
+
+  template <class Body>
+  GCDM_INLINE void each(Body body) const {
+    body(chunk);
+  }
+};
+
 // What every thread of a kernel does.
 template <bool kPacked, class Thread, class SomeJob>
 GCDM_INLINE void run_thread(Thread thread, const SomeJob& job, const Plan& plan) {
@@ -185,7 +142,14 @@ GCDM_INLINE void run_thread(Thread thread, const SomeJob& job, const Plan& plan)
   LaneGroup<Thread, kPacked> group(thread, plan, shape.classes);
   for (int64_t sample = int64_t{thread.block()} * groups + thread.index() / plan.lanes;
        sample < shape.samples; sample += int64_t{plan.blocks} * groups) {
-    job.run(group, sample);
+    if constexpr (SomeJob::kRegisterBuffers > 0) {
+      group.each([&](Chunk<kPacked> chunk) {
+        ChunkGroup<kPacked, SomeJob::kRegisterBuffers> one{chunk, {}};
+        job.run(one, sample);
+      });
+    } else {
+      job.run(group, sample);
+    }
   }
 }
 

@@ -33,8 +33,7 @@ struct Plan {
   int shared_buffers;
   int workspace_buffers;
   float* workspace;
-  // Whether each thread's four classes are adjacent and aligned. Otherwise they are `lanes` apart,
-  // so that a warp's single loads still coalesce.
+  // Whether every tensor allows 16-byte or, for half precision, 8-byte accesses.
   bool packed;
 };
 
@@ -71,7 +70,8 @@ inline int choose_lanes(Shape shape, DeviceLimits device, int max_lanes) {
 template <class SomeJob>
 Plan make_plan(const SomeJob& job, DeviceLimits device, const Allocator& allocate) {
   constexpr int kSmallBlock = 128;
-  const Shape shape = job.shape();
+  Shape shape = job.shape();
+  if (SomeJob::kRegisterBuffers) shape.buffers = 0;
   Plan plan{};
   plan.lanes = choose_lanes(shape, device, SomeJob::kMaxLanes);
   plan.threads = plan.lanes > kWarp ? plan.lanes : kSmallBlock;

@@ -65,8 +65,12 @@ GCDM_INLINE Floats maximum(Floats a, Floats b) {
   return quad_of([&](int i) { return fmaxf(a.lanes[i], b.lanes[i]); });
 }
 
-GCDM_INLINE Floats exp_nonpositive(Floats a) {
-  return quad_of([&](int i) { return exp2f(a.lanes[i] * 1.44269504f); });
+GCDM_INLINE Floats minimum(Floats a, Floats b) {
+  return quad_of([&](int i) { return fminf(a.lanes[i], b.lanes[i]); });
+}
+
+GCDM_INLINE Floats exp2_nonpositive(Floats a) {
+  return quad_of([&](int i) { return exp2f(a.lanes[i]); });
 }
 
 }  // namespace gcdm::cuda

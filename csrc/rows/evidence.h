@@ -5,6 +5,8 @@
 
 namespace gcdm {
 
+inline constexpr float kLog2E = 1.44269504f;
+
 // log(1 + numerator / denominator) for a ratio in [0, 1], as 2 atanh(s) by a minimax polynomial.
 template <class V>
 GCDM_INLINE V log1p_ratio(V numerator, V denominator) {
@@ -23,7 +25,7 @@ struct Evidence {
 template <class V>
 GCDM_INLINE Evidence<V> evidence_of(V logits) {
   const V one = V{} + 1.0f;
-  const V decay = exp_nonpositive(-magnitude(logits));
+  const V decay = exp2_nonpositive(magnitude(logits) * -kLog2E);
   return {maximum(logits, V{}) + log1p_ratio(decay, one),
           select(logits < V{}, decay, one) / (decay + 1.0f)};
 }

@@ -67,17 +67,9 @@ GCDM_INLINE uint16_t to_half(float value, Dtype dtype) {
   return static_cast<uint16_t>(round_to_bfloat16(bit_cast<uint32_t>(value)));
 }
 
-GCDM_INLINE float load_element(Row row, int64_t index) {
-  if (row.dtype == Dtype::kFloat32) return reinterpret_cast<float*>(row.data)[index * row.stride];
-  return from_half(reinterpret_cast<uint16_t*>(row.data)[index * row.stride], row.dtype);
-}
-
-GCDM_INLINE void store_element(Row row, int64_t index, float value) {
-  if (row.dtype == Dtype::kFloat32) {
-    reinterpret_cast<float*>(row.data)[index * row.stride] = value;
-  } else {
-    reinterpret_cast<uint16_t*>(row.data)[index * row.stride] = to_half(value, row.dtype);
-  }
+GCDM_INLINE float load_element(const char* data, Dtype dtype, int64_t offset) {
+  if (dtype == Dtype::kFloat32) return reinterpret_cast<const float*>(data)[offset];
+  return from_half(reinterpret_cast<const uint16_t*>(data)[offset], dtype);
 }
 
 }  // namespace gcdm

@@ -5,6 +5,7 @@
 
 #include "rows/fusion.h"
 #include "rows/loss.h"
+#include "rows/loss_backward.h"
 #include "rows/opinion.h"
 
 namespace gcdm {

@@ -1,244 +1,212 @@
-// The evidential and Jensen-Shannon terms of the loss. The forward pass saves a few scalars for
-// each sample and exit, which leave the backward pass nothing to reduce.
+// The evidential and Jensen-Shannon terms of the loss.
 #pragma once
 
-#include "rows/evidence.h"
+#include "rows/loss_state.h"
 
 namespace gcdm {
 
-// Eight temperatures, and one more where the evidential term cannot share a temperature of 1.
-inline constexpr int kMaxRates = 9;
-inline constexpr int64_t kIgnoredLabel = -100;
-
-enum class LossKind : int32_t { kNone, kSoftmax, kCrossEntropy, kSquaredError };
-enum class Reduction : int32_t { kNone, kMean, kSum };
-
-struct LossOptions {
-  // Inverse temperatures. The evidential term uses the first, and JS those from first_js_rate on.
-  float rates[kMaxRates];
-  int rate_count;
-  int first_js_rate;
-  float js_weight;
-  bool detach_teacher;
-  LossKind kind;
-  float exit_weights[kMaxExits];
-  float label_smoothing;
-  Reduction reduction;
-
-  GCDM_INLINE float js_share() const { return 0.5f / (rate_count - first_js_rate); }
-};
-
-// The evidential term's gradient with respect to the evidence e, where q = softmax(e), is
-// by_q * q + by_q_squared * q^2 + by_evidence * e + constant, plus at_label at the label.
-struct EvidentialSlope {
-  float by_q, by_q_squared, by_evidence, constant, at_label;
-};
-
-struct ExitStats {
-  float peak;
-  EvidentialSlope slope;
-};
-
-struct RateStats {
-  float scale, log_partition;  // softmax = exp(rate * (e - peak)) * scale
-  float own_divergence, teacher_divergence;
-};
-
-// What the forward pass saves, in one float32 tensor: for each sample and exit an ExitStats and a
-// RateStats per rate; each sample's loss; 1 for each sample that counts; the reduction's factor.
-struct LossStats {
-  float* data;
-  int exits, samples, rate_count;
-
-  GCDM_INLINE int width() const {
-    return (sizeof(ExitStats) + rate_count * sizeof(RateStats)) / sizeof(float);
-  }
-  GCDM_INLINE int64_t size() const { return (int64_t{exits} * width() + 2) * samples + 1; }
-  GCDM_INLINE ExitStats* of(int exit, int64_t sample) const {
-    return reinterpret_cast<ExitStats*>(data + (sample * exits + exit) * width());
-  }
-  static GCDM_INLINE RateStats* rates(ExitStats* exit) {
-    return reinterpret_cast<RateStats*>(exit + 1);
-  }
-  GCDM_INLINE float* sample_losses() const { return counted() - samples; }
-  GCDM_INLINE float* counted() const { return factor() - samples; }
-  GCDM_INLINE float* factor() const { return data + size() - 1; }
-};
-
-// log(p / m) and log(q / m) for the mixture m = (p + q) / 2, exact even where p or q underflows.
-template <class V>
-GCDM_INLINE std::array<V, 2> log_ratios(V p, V q, V log_p_over_q) {
-  const V larger_ratio = log1p_ratio(magnitude(p - q), p + q + 1e-37f);
-  return {larger_ratio - maximum(-log_p_over_q, V{}), larger_ratio - maximum(log_p_over_q, V{})};
-}
-
-struct Loss : Job {
-  Logits logits;
-  const int64_t* target;  // optional
-  LossOptions options;
+struct Loss : LossJob {
   float* loss;   // [exits, samples] without a reduction; else LossTotal fills it
   float* parts;  // [2, exits, samples]: the weighted evidential term, and the JS term
-  LossStats stats;
 
   static constexpr int kMaxLanes = 512;
-  static constexpr bool kFlushSubnormals = true;
 
   GCDM_INLINE Shape shape() const {
-    const int js_rates = options.rate_count - options.first_js_rate;
-    return {logits.exits, logits.samples, logits.classes, js_rates ? 2 + 2 * js_rates : 1};
+    const int buffers = options.js_rates() ? kTeacherSoftmax + 2 * options.js_rates() : 1;
+    return {logits.exits, logits.samples, logits.classes, buffers};
   }
   void visit_tensors(auto visit) const { visit(logits); }
 
   template <class Group>
   GCDM_INLINE void run(Group& group, int64_t sample) const {
-    const int64_t label = target ? target[sample] : 0;
-    const bool counts = label != kIgnoredLabel;
-    // A GPU cannot raise, so a label out of range spoils its sample's loss instead.
-    const float poison = label < 0 || label >= logits.classes ? NAN : 0.0f;
-    float sample_loss = 0.0f;
+    using S = typename Group::Scalar;
+    const S label = labels(group, sample);
+    const auto ignored = label == float{kIgnoredLabel};
+    S sample_loss{};
     // Backwards, so that the teacher comes first.
     for (int exit = logits.exits - 1; exit >= 0; --exit) {
-      std::array<float, 2> term{};
-      if (counts) {
-        if (exit > 0) group.prefetch(logits.row(exit - 1, sample));
-        term = exit_terms(group, exit, sample, static_cast<float>(label), poison);
-      }
-      const float exit_loss = term[0] + options.js_weight * term[1];
+      Sums<S> sums = read_exit(group, exit, sample, label);
+      const S js = select(ignored, S{}, js_term(group, exit, sample, sums));
+      const S evidential = select(ignored, S{}, evidential_term(group, exit, sample, sums, label));
+      const S exit_loss = evidential + options.js_weight * js;
       sample_loss += exit_loss;
-      if (group.leads()) {
-        const int64_t index = logits.index(exit, sample);
-        parts[index] = term[0];
-        parts[logits.index(logits.exits, 0) + index] = term[1];
-        if (options.reduction == Reduction::kNone) loss[index] = exit_loss;
-      }
+      const int64_t index = logits.index(exit, sample);
+      group.write(parts + index, evidential);
+      group.write(parts + logits.index(logits.exits, 0) + index, js);
+      if (options.reduction == Reduction::kNone) group.write(loss + index, exit_loss);
     }
-    if (group.leads()) {
-      stats.sample_losses()[sample] = sample_loss;
-      stats.counted()[sample] = counts ? 1.0f : 0.0f;
-    }
+    group.write(stats.sample_losses() + sample, sample_loss);
+    group.write(stats.counted() + sample, select(ignored, S{}, S{} + 1.0f));
   }
 
  private:
-  struct ExitSums {
-    float total, peak, at_label, log_partition, q_squared;
+  // After the first two, each JS rate has the teacher's softmax and its logarithm.
+  enum BufferName { kEvidence, kMass, kTeacherSoftmax };
+
+  template <class S>
+  struct Sums {
+    S total, peak, at_label;
+    S log_partition, q_squared;  // at the first rate
   };
 
-  template <class Group>
-  GCDM_INLINE std::array<float, 2> exit_terms(Group& group, int exit, int64_t sample, float label,
-                                              float poison) const {
+  template <class S>
+  struct EvidentialTerm {
+    S value, by_q, by_q_squared, by_evidence, constant, at_label;
+  };
+
+  template <class Group, class S>
+  GCDM_INLINE Sums<S> read_exit(Group& group, int exit, int64_t sample, S label) const {
     using V = typename Group::Values;
-    const Row in = logits.row(exit, sample);
-    const auto evidence = group.buffer(0);
+    const Rows in = logits.rows(exit, sample);
+    const Rows next = logits.rows(exit > 0 ? exit - 1 : 0, sample);
+    const auto evidence = group.buffer(kEvidence);
     const auto [total, peak, at_label] = group.reduce([&](auto at) {
+      at.prefetch(next);
       const V e = evidence_of(at.load(in)).value;
       at.store(evidence, e);
-      return terms(sum(e), largest(e), sum(select(at.classes() == V{} + label, e, V{})));
+      return terms(sum(e), largest(e), sum(select(at.classes() == V{} + at(label), e, V{})));
     });
-    ExitSums sums{total, peak, at_label, 0.0f, 0.0f};
-    ExitStats* const saved = stats.of(exit, sample);
-
-    float js = 0.0f;
-    for (int slot = 0; slot < options.rate_count; ++slot) {
-      const float rate = options.rates[slot];
-      const bool has_js = slot >= options.first_js_rate;
-      const auto mass = group.buffer(has_js ? 1 : 0);
-      const auto [partition, squares] = group.reduce([&](auto at) {
-        const V unnormalised = exp_nonpositive((at.load(evidence) - sums.peak) * rate);
-        if (has_js) at.store(mass, unnormalised);
-        return terms(sum(unnormalised), sum(unnormalised * unnormalised));
-      });
-      RateStats softmax{1.0f / partition, logf(partition), 0.0f, 0.0f};
-      if (slot == 0) {
-        sums.log_partition = softmax.log_partition;
-        sums.q_squared = squares * softmax.scale * softmax.scale;
-      }
-      if (has_js) js += divergence(group, exit, slot, sums.peak, softmax);
-      if (group.leads()) LossStats::rates(saved)[slot] = softmax;
-    }
-    // Rounding can leave nearly equal exits just below zero.
-    js = js < 0.0f ? 0.0f : js;
-
-    EvidentialSlope slope{};
-    float evidential = 0.0f;
-    if (options.kind != LossKind::kNone) {
-      evidential = options.kind == LossKind::kSquaredError
-                       ? squared_error(group, sums, label, slope)
-                       : cross_entropy(sums, slope);
-      evidential = evidential * options.exit_weights[exit] + poison;
-      slope.constant += poison;
-    }
-    if (group.leads()) *saved = {sums.peak, slope};
-    return {evidential, js};
+    group.write(stats.of(exit, sample, kPeak), peak);
+    return {total, peak, at_label, S{}, S{}};
   }
 
-  // One rate's share of the JS term. The teacher only leaves its distribution in the buffers.
-  template <class Group>
-  GCDM_INLINE float divergence(Group& group, int exit, int slot, float peak,
-                               RateStats& softmax) const {
-    const auto evidence = group.buffer(0);
-    const auto mass = group.buffer(1);
-    const auto teacher = group.buffer(2 + 2 * (slot - options.first_js_rate));
-    const auto log_teacher = group.buffer(3 + 2 * (slot - options.first_js_rate));
+  // Takes the softmax at every rate, and completes `sums` from the first.
+  template <class Group, class S>
+  GCDM_INLINE S js_term(Group& group, int exit, int64_t sample, Sums<S>& sums) const {
+    const bool has_js = options.js_rates() > 0;
+    const auto evidence = group.buffer(kEvidence);
+    const auto mass = group.buffer(has_js ? kMass : kEvidence);
+    const S peak = sums.peak;
+    std::array<S, 2> powers{};  // The sums of the exponentials, and of their squares.
+    S js{};
+    for (int slot = 0; slot < options.rate_count; ++slot) {
+      const bool squared = options.squares_previous(slot);
+      if (!squared) {
+        const float rate = options.rates[slot] * kLog2E;
+        powers = group.reduce([&](auto at) {
+          const auto exponential = exp2_nonpositive((at.load(evidence) - at(peak)) * rate);
+          if (has_js) at.store(mass, exponential);
+          return terms(sum(exponential), sum(exponential * exponential));
+        });
+      }
+      const S partition = squared ? powers[1] : powers[0];
+      const S scale = 1.0f / partition;
+      const S log_partition = logarithm(partition);
+      group.write(stats.of(exit, sample, slot, kScale), scale);
+      group.write(stats.of(exit, sample, slot, kLogPartition), log_partition);
+      if (slot == 0) {
+        sums.log_partition = log_partition;
+        sums.q_squared = powers[1] * scale * scale;
+      }
+      std::array<S, 2> divergence{};
+      if (slot >= options.first_js_rate) {
+        divergence = divergences(group, exit, slot, peak, scale, log_partition);
+        js += (divergence[0] + divergence[1]) * (0.5f / options.js_rates());
+      }
+      group.write(stats.of(exit, sample, slot, kOwnDivergence), divergence[0]);
+      group.write(stats.of(exit, sample, slot, kTeacherDivergence), divergence[1]);
+    }
+    // Rounding can leave nearly equal exits just below zero.
+    return select(js < 0.0f, S{}, js);
+  }
+
+  // This exit's and the teacher's, from their mixture. The teacher only fills its buffers.
+  template <class Group, class S>
+  GCDM_INLINE std::array<S, 2> divergences(Group& group, int exit, int slot, S peak, S scale,
+                                           S log_partition) const {
+    using V = typename Group::Values;
+    const auto evidence = group.buffer(kEvidence);
+    const auto mass = group.buffer(kMass);
+    const auto teacher = group.buffer(kTeacherSoftmax + 2 * (slot - options.first_js_rate));
+    const auto log_teacher = group.buffer(kTeacherSoftmax + 2 * (slot - options.first_js_rate) + 1);
     const float rate = options.rates[slot];
-    const auto log_probability = [&](auto at) {
-      return (at.load(evidence) - peak) * rate - softmax.log_partition;
+    const bool squared = options.squares_previous(slot);
+    const auto softmax = [&](auto at) {
+      const V exponential = at.load(mass);
+      return (squared ? exponential * exponential : exponential) * at(scale);
+    };
+    const auto log_softmax = [&](auto at) {
+      return (at.load(evidence) - at(peak)) * rate - at(log_partition);
     };
     if (exit == logits.exits - 1) {
       group.each([&](auto at) {
-        at.store(teacher, at.load(mass) * softmax.scale);
-        at.store(log_teacher, log_probability(at));
+        at.store(teacher, softmax(at) + kTiny);
+        at.store(log_teacher, log_softmax(at));
       });
-      return 0.0f;
+      return {};
     }
-    const auto [own, of_teacher] = group.reduce([&](auto at) {
-      const auto p = at.load(mass) * softmax.scale;
-      const auto q = at.load(teacher);
-      const auto ratios = log_ratios(p, q, log_probability(at) - at.load(log_teacher));
+    return group.reduce([&](auto at) {
+      const V p = softmax(at);
+      const V q = at.load(teacher);
+      const auto ratios = log_ratios(p, q, log_softmax(at) - at.load(log_teacher));
       return terms(sum(p * ratios[0]), sum(q * ratios[1]));
     });
-    softmax.own_divergence = own;
-    softmax.teacher_divergence = of_teacher;
-    return (own + of_teacher) * options.js_share();
   }
 
-  GCDM_INLINE float cross_entropy(const ExitSums& sums, EvidentialSlope& slope) const {
+  template <class Group, class S>
+  GCDM_INLINE S evidential_term(Group& group, int exit, int64_t sample, const Sums<S>& sums,
+                                S label) const {
+    EvidentialTerm<S> term{};
+    if (options.kind != LossKind::kNone) {
+      term = options.kind == LossKind::kSquaredError ? squared_error(group, sums, label)
+                                                     : cross_entropy(sums);
+    }
+    // A GPU cannot raise, so a label out of range spoils its sample's loss instead.
+    const S nan = S{} + NAN;
+    const float classes = logits.classes;
+    const S poison = select(label < 0.0f, nan, select(label < classes, S{}, nan));
+    group.write(stats.of(exit, sample, kByQ), term.by_q);
+    group.write(stats.of(exit, sample, kByQSquared), term.by_q_squared);
+    group.write(stats.of(exit, sample, kByEvidence), term.by_evidence);
+    group.write(stats.of(exit, sample, kConstant), term.constant + poison);
+    group.write(stats.of(exit, sample, kAtLabel), term.at_label);
+    return term.value * options.exit_weights[exit] + poison;
+  }
+
+  template <class S>
+  GCDM_INLINE EvidentialTerm<S> cross_entropy(const Sums<S>& sums) const {
     const float classes = logits.classes;
     const float on_label = 1.0f - options.label_smoothing;
-    const float spread = options.label_smoothing / classes;
-    const float value = sums.log_partition + on_label * (sums.peak - sums.at_label) +
-                        options.label_smoothing * (sums.peak - sums.total / classes);
-    slope = {1.0f, 0.0f, 0.0f, -spread, -on_label};
-    if (options.kind == LossKind::kCrossEntropy) return value;
+    EvidentialTerm<S> term{};
+    term.value = sums.log_partition + on_label * (sums.peak - sums.at_label) +
+                 options.label_smoothing * (sums.peak - sums.total / classes);
+    term.by_q += 1.0f;
+    term.constant -= options.label_smoothing / classes;
+    term.at_label -= on_label;
+    if (options.kind == LossKind::kCrossEntropy) return term;
 
-    const float damping = 1.0f / (sums.total + classes + 1.0f);
-    const float variance = (1.0f - sums.q_squared) * damping / classes;
-    slope.by_q_squared = -2.0f * damping / classes;
-    slope.by_q -= slope.by_q_squared * sums.q_squared;
-    slope.constant -= variance * damping;
-    return value + variance;
+    const S damping = 1.0f / (sums.total + (classes + 1.0f));
+    const S variance = (1.0f - sums.q_squared) * damping / classes;
+    term.value += variance;
+    term.by_q_squared = -2.0f * damping / classes;
+    term.by_q -= term.by_q_squared * sums.q_squared;
+    term.constant -= variance * damping;
+    return term;
   }
 
-  template <class Group>
-  GCDM_INLINE float squared_error(Group& group, const ExitSums& sums, float label,
-                                  EvidentialSlope& slope) const {
+  template <class Group, class S>
+  GCDM_INLINE EvidentialTerm<S> squared_error(Group& group, const Sums<S>& sums, S label) const {
     using V = typename Group::Values;
-    const auto evidence = group.buffer(0);
+    const auto evidence = group.buffer(kEvidence);
     const float classes = logits.classes;
     const float on_label = 1.0f - options.label_smoothing;
     const float spread = options.label_smoothing / classes;
-    const float unit = 1.0f / (sums.total + classes);
+    const S unit = 1.0f / (sums.total + classes);
     const auto [squares, along_belief, p_squared] = group.reduce([&](auto at) {
-      const V belief = at.load(evidence) * unit;
-      const V error = belief - (select(at.classes() == V{} + label, V{} + on_label, V{}) + spread);
-      const V p = belief + unit;
-      return terms(sum(error * error), sum(error * belief), sum(p * p));
+      const V belief = at.load(evidence) * at(unit);
+      const V y = select(at.classes() == V{} + at(label), V{} + on_label, V{}) + spread;
+      const V p = belief + at(unit);
+      return terms(sum((belief - y) * (belief - y)), sum((belief - y) * belief), sum(p * p));
     });
-    const float damping = 1.0f / (sums.total + classes + 1.0f);
-    const float variance = (1.0f - p_squared) * damping;
-    const float constant = -2.0f * unit * (spread + along_belief + (unit - p_squared) * damping);
-    slope = {0.0f, 0.0f, 2.0f * unit * damping, constant - variance * damping,
-             -2.0f * unit * on_label};
-    return squares + variance;
+    const S damping = 1.0f / (sums.total + (classes + 1.0f));
+    const S variance = (1.0f - p_squared) * damping;
+    EvidentialTerm<S> term{};
+    term.value = squares + variance;
+    term.by_evidence = 2.0f * unit * damping;
+    term.constant =
+        -2.0f * unit * (spread + along_belief + (unit - p_squared) * damping) - variance * damping;
+    term.at_label = -2.0f * unit * on_label;
+    return term;
   }
 };
 
@@ -249,113 +217,21 @@ struct LossTotal : Job {
   float* loss;
 
   GCDM_INLINE Shape shape() const { return {1, 1, stats.samples, 0}; }
+  GCDM_INLINE static Tensor row_at(float* data) { return {reinterpret_cast<char*>(data)}; }
   void visit_tensors(auto visit) const {
-    visit(Tensor{reinterpret_cast<char*>(stats.sample_losses())});
-    visit(Tensor{reinterpret_cast<char*>(stats.counted())});
+    visit(row_at(stats.sample_losses())), visit(row_at(stats.counted()));
   }
 
   template <class Group>
   GCDM_INLINE void run(Group& group, int64_t) const {
-    const Row losses = dense_row(stats.sample_losses());
-    const Row counted = dense_row(stats.counted());
+    using S = typename Group::Scalar;
+    const Rows losses = row_at(stats.sample_losses()).rows(0, 0);
+    const Rows counted = row_at(stats.counted()).rows(0, 0);
     const auto [total, count] =
         group.reduce([&](auto at) { return terms(sum(at.load(losses)), sum(at.load(counted))); });
-    if (group.leads()) {
-      const float factor = reduction == Reduction::kMean ? 1.0f / count : 1.0f;
-      *stats.factor() = factor;
-      *loss = total * factor;
-    }
-  }
-};
-
-// Runs through the exits within each chunk of classes, so that the teacher's distributions and its
-// gradient stay in registers. kRates bounds the rate count, since registers cannot be indexed.
-template <int kRates>
-struct LossBackward : Job {
-  Logits logits;
-  const int64_t* target;  // optional
-  LossOptions options;
-  LossStats stats;
-  const float* grad_loss;
-  Tensor grad_logits;
-
-  static constexpr int kMaxLanes = 256;
-  static constexpr bool kFlushSubnormals = true;
-
-  GCDM_INLINE Shape shape() const { return {logits.exits, logits.samples, logits.classes, 0}; }
-  void visit_tensors(auto visit) const { visit(logits), visit(grad_logits); }
-
-  template <class Group>
-  GCDM_INLINE void run(Group& group, int64_t sample) const {
-    using V = typename Group::Values;
-    const int last = logits.exits - 1;
-    const int64_t label = target ? target[sample] : 0;
-    if (label == kIgnoredLabel) {
-      for (int exit = 0; exit <= last; ++exit) {
-        group.each([&](auto at) { at.store(grad_logits.row(exit, sample), V{}); });
-      }
-      return;
-    }
-    const bool reduced = options.reduction != Reduction::kNone;
-    const float shared_upstream = reduced ? *grad_loss * *stats.factor() : 0.0f;
-    const auto upstream = [&](int exit) {
-      return reduced ? shared_upstream : grad_loss[logits.index(exit, sample)];
-    };
-    const int rate_count = options.rate_count;
-    const int first_js_rate = options.first_js_rate;
-    const bool has_evidential = options.kind != LossKind::kNone;
-    const float js_factor = first_js_rate < rate_count ? options.js_weight * options.js_share() : 0;
-    ExitStats* const teacher_stats = stats.of(last, sample);
-
-    group.each([&](auto at) {
-      const auto is_label = at.classes() == V{} + static_cast<float>(label);
-      const auto softmax = [&](V shifted, ExitStats* saved, int slot) {
-        return exp_nonpositive(shifted * options.rates[slot]) * LossStats::rates(saved)[slot].scale;
-      };
-      const auto log_softmax = [&](V shifted, ExitStats* saved, int slot) {
-        return shifted * options.rates[slot] - LossStats::rates(saved)[slot].log_partition;
-      };
-      const auto evidential = [&](int exit, const EvidentialSlope& slope, V e, V q) {
-        const V grad = (q * slope.by_q_squared + slope.by_q) * q +
-                       (e * slope.by_evidence + select(is_label, V{} + slope.at_label, V{}));
-        return (grad + slope.constant) * (upstream(exit) * options.exit_weights[exit]);
-      };
-
-      const Evidence<V> teacher = evidence_of(at.load(logits.row(last, sample)));
-      const V teacher_shifted = teacher.value - teacher_stats->peak;
-      V q[kRates] = {};
-      GCDM_UNROLL
-      for (int slot = 0; slot < kRates; ++slot) {
-        if (slot < rate_count) q[slot] = softmax(teacher_shifted, teacher_stats, slot);
-      }
-      V grad_teacher{};
-      for (int exit = 0; exit < last; ++exit) {
-        ExitStats* const saved = stats.of(exit, sample);
-        const Evidence<V> own = evidence_of(at.load(logits.row(exit, sample)));
-        const V shifted = own.value - saved->peak;
-        V grad{};
-        GCDM_UNROLL
-        for (int slot = 0; slot < kRates; ++slot) {
-          if (slot >= rate_count) continue;
-          const V p = softmax(shifted, saved, slot);
-          if (slot == 0 && has_evidential) grad = evidential(exit, saved->slope, own.value, p);
-          if (slot < first_js_rate) continue;
-          const V log_q = log_softmax(teacher_shifted, teacher_stats, slot);
-          const auto ratios = log_ratios(p, q[slot], log_softmax(shifted, saved, slot) - log_q);
-          const RateStats& divergences = LossStats::rates(saved)[slot];
-          const float factor = upstream(exit) * js_factor * options.rates[slot];
-          grad = grad + (p * factor) * (ratios[0] - divergences.own_divergence);
-          grad_teacher =
-              grad_teacher + (q[slot] * factor) * (ratios[1] - divergences.teacher_divergence);
-        }
-        at.store(grad_logits.row(exit, sample), grad * own.slope);
-      }
-      if (options.detach_teacher) grad_teacher = V{};
-      if (has_evidential) {
-        grad_teacher = grad_teacher + evidential(last, teacher_stats->slope, teacher.value, q[0]);
-      }
-      at.store(grad_logits.row(last, sample), grad_teacher * teacher.slope);
-    });
+    const S factor = reduction == Reduction::kMean ? 1.0f / count : S{} + 1.0f;
+    group.write(stats.factor(), factor);
+    group.write(loss, total * factor);
   }
 };
 

@@ -15,17 +15,19 @@ struct Opinion : Job {
 
   template <class Group>
   GCDM_INLINE void run(Group& group, int64_t sample) const {
-    const Row in = logits.row(0, sample);
-    const Row out = as_dense(belief.row(0, sample));
+    const Rows in = logits.rows(0, sample);
+    const Rows out = as_floats(belief.rows(0, sample));
+    const float classes = logits.classes;
     const auto evidence = group.buffer(0);
     const auto [total] = group.reduce([&](auto at) {
+      at.prefetch_output(out);
       const auto e = evidence_of(at.load(in)).value;
       at.store(evidence, e);
       return terms(sum(e));
     });
-    const float per_strength = 1.0f / (total + logits.classes);
-    group.each([&](auto at) { at.store(out, at.load(evidence) * per_strength); });
-    if (group.leads()) uncertainty[sample] = logits.classes * per_strength;
+    const auto per_strength = 1.0f / (total + classes);
+    group.each([&](auto at) { at.store(out, at.load(evidence) * at(per_strength)); });
+    group.write(uncertainty + sample, classes * per_strength);
   }
 };
 
@@ -44,17 +46,19 @@ struct OpinionBackward : Job {
 
   template <class Group>
   GCDM_INLINE void run(Group& group, int64_t sample) const {
-    const Row in = logits.row(0, sample);
-    const Row beliefs = belief.row(0, sample);
-    const Row upstream = grad_belief.row(0, sample);
-    const Row out = grad_logits.row(0, sample);
-    const auto [through_belief] = group.reduce(
-        [&](auto at) { return terms(sum(load_optional(at, upstream) * at.load(beliefs))); });
-    const float u = uncertainty[sample];
-    const float shared = through_belief + (grad_uncertainty ? grad_uncertainty[sample] * u : 0.0f);
-    const float per_strength = u / logits.classes;
+    const Rows in = logits.rows(0, sample);
+    const Rows beliefs = belief.rows(0, sample);
+    const Rows upstream = grad_belief.rows(0, sample);
+    const Rows out = grad_logits.rows(0, sample);
+    auto shared = group.reduce([&](auto at) {
+      at.prefetch(in);
+      return terms(sum(load_optional(at, upstream) * at.load(beliefs)));
+    })[0];
+    const auto u = group.read(uncertainty + sample);
+    if (grad_uncertainty) shared += group.read(grad_uncertainty + sample) * u;
+    const auto per_strength = u / static_cast<float>(logits.classes);
     group.each([&](auto at) {
-      const auto grad_evidence = (load_optional(at, upstream) - shared) * per_strength;
+      const auto grad_evidence = (load_optional(at, upstream) - at(shared)) * at(per_strength);
       at.store(out, grad_evidence * evidence_of(at.load(in)).slope);
     });
   }

@@ -1,22 +1,25 @@
-// The contract between a job, which holds the maths for one sample, and the group of lanes that
-// runs it: a SIMD vector on the CPU, part of a warp or a block on the GPU.
+// The contract between a job, which holds the maths, and the group of lanes that runs it. On the
+// GPU a group is part of a warp, or a block, and has one sample. On the CPU it is a SIMD vector,
+// and has up to one sample for each lane. A Scalar holds one float for each of the group's samples,
+// and Values hold a chunk of one sample's classes.
 //
 // A job derives from Job and has
-//   shape()              its size, and how many row-sized float buffers it needs;
+//   shape()              its size, and how many row-sized float buffers it needs for a sample;
 //   visit_tensors(f)     calls f on each view that it loads or stores by chunk;
-//   run(group, sample)   the maths. Every lane of the group takes the same branches.
+//   run(group, sample)   the maths, from that sample on. It never branches on the data.
 //
 // A group has
 //   each(body)           calls body(at) on every chunk of classes;
-//   reduce(body)         likewise; body returns terms(sum(x), largest(y), ...), and every lane gets
-//                        the totals. Lanes past the last class never enter them;
+//   reduce(body)         likewise; body returns terms(sum(x), largest(y), ...), and the result is a
+//                        Scalar for each. Lanes past the last class never enter them;
 //   buffer(i)            scratch, in which each lane reads only what it wrote;
-//   prefetch(row)        a hint that the row is read next;
-//   leads()              true on the one lane that writes the sample's scalars.
+//   read(p), write(p, s) a Scalar in memory, as floats or int64, with the samples adjacent.
 //
-// A chunk `at` has load(row or buffer), store(row or buffer, values) and classes(). Its Values have
-// arithmetic, comparisons, and the functions select, magnitude, maximum and exp_nonpositive, which
-// must be declared before the jobs are included. Values{} is all zeros.
+// A chunk `at` has load(rows or buffer), store(rows or buffer, values), prefetch(rows), classes(),
+// and at(scalar), which gives the float of its own sample.
+//
+// Values and Scalars have arithmetic, comparisons, and the functions select, magnitude, maximum,
+// minimum and exp2_nonpositive; Scalars have logarithm too. Both are zero when value-initialised.
 #pragma once
 
 #include <array>
@@ -38,7 +41,13 @@ struct Job {
   static constexpr int kMaxLanes = 1024;
   // Whether subnormal numbers, which are slow on some processors, may be taken as zero.
   static constexpr bool kFlushSubnormals = false;
+  // A job that reduces nothing may state its most buffers here. A GPU then runs it on one chunk at
+  // a time, with the buffers in registers, so it must index them by constants.
+  static constexpr int kRegisterBuffers = 0;
 };
+
+GCDM_INLINE float select(bool condition, float a, float b) { return condition ? a : b; }
+GCDM_INLINE float logarithm(float x) { return logf(x); }
 
 struct Sum {
   static constexpr float kIdentity = 0.0f;
@@ -89,10 +98,10 @@ GCDM_INLINE Terms<V, Reductions...> terms(Term<V, Reductions>... each) {
   return {{each.values...}};
 }
 
-// An absent row reads as zeros.
+// Absent rows read as zeros.
 template <class Chunk>
-GCDM_INLINE typename Chunk::Values load_optional(const Chunk& at, Row row) {
-  return row.data ? at.load(row) : typename Chunk::Values{};
+GCDM_INLINE typename Chunk::Values load_optional(const Chunk& at, Rows rows) {
+  return rows.data ? at.load(rows) : typename Chunk::Values{};
 }
 
 }  // namespace gcdm

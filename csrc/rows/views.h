@@ -30,19 +30,18 @@ enum class Dtype : int32_t { kFloat32, kBfloat16, kFloat16 };
 
 GCDM_INLINE int item_size(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
 
-// One sample's classes at one exit.
-struct Row {
+// One exit's classes, from one sample on. Strides are in elements.
+struct Rows {
   char* data;
-  int64_t stride;  // in elements
+  int64_t sample_stride;
+  int64_t class_stride;
   Dtype dtype;
 };
 
-GCDM_INLINE Row dense_row(float* data) {
-  return {reinterpret_cast<char*>(data), 1, Dtype::kFloat32};
+// Lets the compiler drop the cases of other layouts, for rows known to be plain float32.
+GCDM_INLINE Rows as_floats(Rows rows) {
+  return {rows.data, rows.sample_stride, 1, Dtype::kFloat32};
 }
-
-// Lets the compiler drop the cases of other layouts, for an output known to be plain float32.
-GCDM_INLINE Row as_dense(Row row) { return {row.data, 1, Dtype::kFloat32}; }
 
 // A strided [exits, samples, classes] tensor, or an absent one. Strides are in elements.
 struct Tensor {
@@ -54,9 +53,9 @@ struct Tensor {
 
   GCDM_INLINE explicit operator bool() const { return data != nullptr; }
 
-  GCDM_INLINE Row row(int exit, int64_t sample) const {
+  GCDM_INLINE Rows rows(int exit, int64_t sample) const {
     const int64_t offset = exit * exit_stride + sample * sample_stride;
-    return {data + offset * item_size(dtype), class_stride, dtype};
+    return {data + offset * item_size(dtype), sample_stride, class_stride, dtype};
   }
 };
 
@@ -70,8 +69,9 @@ struct Logits {
   int64_t class_stride;
   char* exit_data[kMaxExits];
 
-  GCDM_INLINE Row row(int exit, int64_t sample) const {
-    return {exit_data[exit] + sample * sample_stride * item_size(dtype), class_stride, dtype};
+  GCDM_INLINE Rows rows(int exit, int64_t sample) const {
+    return {exit_data[exit] + sample * sample_stride * item_size(dtype), sample_stride,
+            class_stride, dtype};
   }
 
   // The position in a contiguous [exits, samples] tensor.

@@ -49,8 +49,8 @@ class _OpinionOp(KernelOp):
     ) -> Sequence[Tensor]:
         logits = stacked(logits)
         shape = logits.shape
-        belief = logits.new_empty(shape, dtype=torch.float32)
-        uncertainty = belief.new_empty(shape[:-1])
+        belief = logits.new_empty(*shape, dtype=torch.float32)
+        uncertainty = belief.new_empty(size=shape[:-1])
         kernels.opinion(_as_rows(logits), belief, uncertainty)
         return belief, uncertainty
 
@@ -65,7 +65,7 @@ class _OpinionOp(KernelOp):
     ) -> list[Tensor]:
         logits = stacked(logits)
         (belief, uncertainty), (grad_belief, grad_uncertainty) = saved, grads
-        grad_logits = logits.new_empty(logits.shape)
+        grad_logits = logits.new_empty(*logits.shape)
         kernels.opinion_backward(
             _as_rows(logits),
             _as_rows(belief),

@@ -30,8 +30,9 @@ class _LossOp(KernelOp):
         options = _named(options)
         exits, samples, _ = shape_of(logits)
         parts = first_of(logits).new_empty(2, exits, samples, dtype=torch.float32)
-        loss = parts.new_empty((exits, samples) if options.reduction == NO_REDUCTION else ())
-        stats = parts.new_empty((exits * loss_stats_width(options) + 2) * samples + 1)
+        reduced = options.reduction != NO_REDUCTION
+        loss = parts.new_empty(size=() if reduced else (exits, samples))
+        stats = parts.new_empty((exits * loss_stats_width(options) + 2) * samples + int(reduced))
         target = None if extra is None else extra.contiguous()
         kernels.loss(logits, target, options, loss, parts, stats)
         return loss, parts, stats

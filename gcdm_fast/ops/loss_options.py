@@ -12,7 +12,7 @@ Reduction = Literal["mean", "sum", "none"]
 IGNORED_LABEL = -100
 MAX_TEMPERATURES = 8
 
-# These codes and the order of the fields are those of csrc/rows/loss.h and csrc/binding.
+# These codes and the order of the fields are those of csrc/rows/loss_state.h and csrc/binding.
 NO_EVIDENTIAL, SOFTMAX, CROSS_ENTROPY, SQUARED_ERROR = range(4)
 NO_REDUCTION, MEAN, SUM = range(3)
 _KINDS = {"softmax": SOFTMAX, "ce": CROSS_ENTROPY, "mse": SQUARED_ERROR}
@@ -111,7 +111,8 @@ def _rates(temperatures: Sequence[float] | float) -> list[float]:
         if not 0 < value < math.inf:
             raise ValueError(f"temperatures must be positive and finite, got {temperature}")
         rates.append(1 / value)
-    return rates
+    # In rising order, the kernels can square one softmax to get the next.
+    return sorted(rates)
 
 
 def _weights(exit_weights: Sequence[float] | Tensor, exits: int) -> list[float]:

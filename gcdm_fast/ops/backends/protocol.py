@@ -76,7 +76,7 @@ class Kernels(Protocol):
     ) -> None: ...
 
 
-# The floats that the loss saves for each sample and exit, as LossStats in csrc/rows/loss.h.
+# The floats that the loss saves for each sample and exit, as LossStats in csrc/rows/loss_state.h.
 EXIT_STATS = 6
 RATE_STATS = 4
 

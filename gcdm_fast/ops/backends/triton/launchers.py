@@ -15,6 +15,7 @@ _SMALL_TILE = 256
 _LARGEST_TILE = 4096
 _ELEMENTWISE_TILE = 1024
 _VALUES_PER_WARP = 256
+_MOST_WARPS = 8
 
 
 class _Layout(NamedTuple):
@@ -42,7 +43,7 @@ class _Layout(NamedTuple):
                 K=self.classes,
                 ROWS=rows,
                 BLOCK=self.block,
-                num_warps=rows * self.block // _VALUES_PER_WARP,
+                num_warps=min(rows * self.block // _VALUES_PER_WARP, _MOST_WARPS),
                 **constants,
             )
 

@@ -1,4 +1,7 @@
-"""The evidential and Jensen-Shannon terms, with the saved statistics of csrc/rows/loss.h."""
+"""The evidential and Jensen-Shannon terms, as in csrc/rows/loss.h.
+
+The statistics are those of csrc/rows/loss_state.h, but ordered [samples, exits, statistics].
+"""
 
 import triton
 import triton.language as tl

@@ -1,0 +1,106 @@
+"""Each op through its public function, against the fastest of plain and compiled PyTorch."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import gcdm_fast as gf
+from benchmarks.op_cases import BACKENDS, CASES, GRID, LARGEST_GPU_SHAPES, OFF_GRID, ON_GPU, OpCase
+from benchmarks.scoreboard import duration
+from benchmarks.timing import DEVICE, graphed
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+
+
+def shape_id(shape):
+    return "x".join(map(str, shape))
+
+
+def compare(race, record, title, case, shape, dtype, peers, mean_target=None):
+    ours = {b: partial(case.ours, backend=b) for b in BACKENDS}
+    calls = {name: case.call(f, shape, DTYPES[dtype]) for name, f in (ours | peers).items()}
+    modes = {"": calls}
+    if ON_GPU:
+        modes[", in a CUDA graph"] = {name: graphed(call) for name, call in calls.items()}
+    times = race({(mode, name): call for mode in modes for name, call in modes[mode].items()})
+    for mode in modes:
+        fastest = min(times[mode, name] for name in peers)
+        for backend in BACKENDS:
+            shown = {"ours": backend} | {name: name for name in peers}
+            record(
+                f"{title}, {backend}{mode}" if ON_GPU else title,
+                f"{shape} {dtype}",
+                fastest / times[mode, backend],
+                at_least=2,
+                mean_at_least=None if ON_GPU else mean_target,
+                detail=", ".join(f"{k} {duration(times[mode, v])}" for k, v in shown.items()),
+            )
+
+
+def torch_peers(case):
+    return {"plain": case.plain_peer(), "compiled": case.compiled_peer()}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", GRID, ids=shape_id)
+@pytest.mark.parametrize("op", CASES)
+def test_grid(race, record, op, shape, dtype):
+    case = CASES[op]
+    compare(race, record, op, case, shape, dtype, torch_peers(case), case.mean_target)
+
+
+@pytest.mark.parametrize("shape", OFF_GRID, ids=shape_id)
+@pytest.mark.parametrize("op", CASES)
+def test_untuned_shapes(race, record, op, shape):
+    case = CASES[op]
+    compare(race, record, f"{op}, off the grid", case, shape, "float32", torch_peers(case))
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", GRID, ids=shape_id)
+def test_against_liger(race, record, shape, dtype):
+    liger = pytest.importorskip("liger_kernel.transformers.jsd")
+    divergence = liger.LigerJSD(beta=0.5)
+
+    def peer(logits):
+        exits, _, classes = logits.shape
+        evidence = F.softplus(logits.float())
+        total = 0
+        for temperature in (0.5, 1.0):
+            log_p = (evidence / temperature).log_softmax(-1)
+            teacher = log_p[-1].detach().repeat(exits - 1, 1)
+            total = total + divergence(log_p[:-1].reshape(-1, classes), teacher)
+        return total * (exits - 1) / 2
+
+    case = OpCase(partial(gf.js_loss, detach_teacher=True), peer, 2, backward=True)
+    # Liger waits for the device, so it cannot be captured in a graph.
+    calls = {b: case.call(partial(case.ours, backend=b), shape, DTYPES[dtype]) for b in BACKENDS}
+    times = race(calls | {"liger": case.call(peer, shape, DTYPES[dtype])})
+    for backend in BACKENDS:
+        ratio = times["liger"] / times[backend]
+        record(f"js_loss against Liger, {backend}", f"{shape} {dtype}", ratio, at_least=2)
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", LARGEST_GPU_SHAPES, ids=shape_id)
+def test_bandwidth(race, record, shape, dtype):
+    source = torch.randn(shape, device=DEVICE)
+    logits, copy = source.to(DTYPES[dtype]), torch.empty_like(source)
+    calls = {backend: partial(gf.fuse, logits, backend=backend) for backend in BACKENDS}
+    times = race(calls | {"copy": partial(copy.copy_, source)})
+    copy_rate = 2 * source.nbytes / times["copy"]
+    for backend in BACKENDS:
+        rate = (logits.nbytes + source.nbytes) / times[backend]
+        record(
+            f"fuse, share of copy bandwidth, {backend}",
+            f"{shape} {dtype}",
+            100 * rate / copy_rate,
+            unit="%",
+            at_least=80,
+            detail=f"{rate / 1e9:.0f} of {copy_rate / 1e9:.0f} GB/s",
+        )

@@ -1,0 +1,11 @@
+import os
+
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+if not torch.cuda.is_available():
+    # Triton reads this when a kernel is defined.
+    os.environ["TRITON_INTERPRET"] = "1"

@@ -1,0 +1,27 @@
+"""The interpreter accepts kernels that the compiler does not, so they are compiled too."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+def test_every_kernel_compiles_without_spills(target):
+    output = subprocess.check_output(
+        [sys.executable, "-m", "tests.ops.compile_triton", target],
+        env={**os.environ, "TRITON_INTERPRET": "0"},
+        cwd=Path(__file__).parents[2],
+        text=True,
+    )
+    builds = [json.loads(line) for line in output.splitlines()]
+    passes = {
+        f"{op}{step}_kernel" for op in ("opinion", "fuse", "loss") for step in ("", "_backward")
+    }
+    assert {build["kernel"] for build in builds} == passes | {"total_kernel"}
+    assert [build for build in builds if build["spilled_bytes"]] == []
