@@ -4,9 +4,18 @@ from gcdm_fast.models.attached import attach_exits
 from gcdm_fast.models.checkpoint import load_model, save_model
 from gcdm_fast.models.macs import count_macs
 from gcdm_fast.models.presets import create_model, list_models
-from gcdm_fast.models.staged import Features, Head, ModelConfig, MultiExitModel, Stage
+from gcdm_fast.models.staged import (
+    CollaborativeStage,
+    Features,
+    Head,
+    ModelConfig,
+    MultiExitModel,
+    Stage,
+    with_collaboration,
+)
 
 __all__ = [
+    "CollaborativeStage",
     "Features",
     "Head",
     "ModelConfig",
@@ -18,4 +27,5 @@ __all__ = [
     "list_models",
     "load_model",
     "save_model",
+    "with_collaboration",
 ]

@@ -129,6 +129,8 @@ class Part(nn.Module):
 class Body(Part):
     """A stage's body. Its features are the one tensor that crosses the cut."""
 
+    features_read = 1
+
     def __init__(self, backbone: nn.Module, frozen: bool, is_last: bool) -> None:
         super().__init__(backbone, frozen)
         self.is_last = is_last

@@ -29,9 +29,16 @@ def check_options(options: object) -> None:
             )
 
 
-def create_backbone(name: str, options: Mapping[str, Any]) -> nn.Module:
-    """Make "torchvision/<name>" or "timm/<name>" with random weights, never downloading."""
+def create_backbone(name: str, options: Mapping[str, Any], pretrained: bool = False) -> nn.Module:
+    """Make "torchvision/<name>" or "timm/<name>". Only `pretrained` weights are downloaded.
+
+    They are the library's default ones, or those named after a dot: "timm/resnet18.a1_in1k".
+    """
     library, _, architecture = name.partition("/")
+    if pretrained:
+        architecture, _, tag = architecture.partition(".")
+        by_timm = {"pretrained": True, "pretrained_cfg": tag or None}
+        options = {**options, **(by_timm if library == "timm" else {"weights": tag or "DEFAULT"})}
     if library == "torchvision":
         from torchvision import models
 
@@ -48,7 +55,7 @@ def create_backbone(name: str, options: Mapping[str, Any]) -> nn.Module:
         raise ValueError(f"the backbone {name!r} is not in the installed torchvision or timm")
     try:
         backbone: nn.Module = create(architecture, **options)
-    except (AssertionError, TypeError) as error:
+    except (AssertionError, KeyError, RuntimeError, TypeError) as error:
         raise ValueError(f"cannot make {name} with the options {options}: {error}") from error
     return backbone
 

@@ -100,13 +100,13 @@ class Block(nn.Module):
         super().__init__()
         self.stem = stem
         self.layers = nn.Sequential(*layers)
-        self.scales_read = scales_read
+        self.features_read = scales_read if stem is None else 1
         self.is_last = is_last
 
     def forward(self, features: Features) -> tuple[Features, Tensor]:
         if self.stem is None:
             # By index, because torch.fx cannot iterate over an input.
-            scales = [features[i] for i in range(self.scales_read)]
+            scales = [features[i] for i in range(self.features_read)]
         else:
             scales = self.stem(features[0])
         scales = self.layers(scales)

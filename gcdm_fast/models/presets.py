@@ -83,9 +83,7 @@ def create_model(
         overrides: Any field of the preset's configuration, such as `num_classes`, `in_channels`,
             `image_size` or `growth`.
     """
-    if preset not in PRESETS:
-        close = difflib.get_close_matches(str(preset), PRESETS) or PRESETS
-        raise ValueError(f"unknown preset {preset!r}; try {', '.join(close)}")
+    require_preset(preset)
     if class_names is not None:
         overrides.setdefault("num_classes", len(class_names))
     config = fields.from_mapping(type(PRESETS[preset]), asdict(PRESETS[preset]) | overrides)
@@ -95,6 +93,12 @@ def create_model(
         preprocessing or published_preprocessing(config) or neutral_preprocessing(model)
     )
     return model
+
+
+def require_preset(name: str) -> None:
+    if name not in PRESETS:
+        close = difflib.get_close_matches(str(name), PRESETS) or PRESETS
+        raise ValueError(f"unknown preset {name!r}; try {', '.join(close)}")
 
 
 def published_preprocessing(config: MultiScaleConfig) -> Preprocessing | None:

@@ -199,7 +199,7 @@ class Body(nn.Module):
         self.stem = stem
         self.blocks = nn.ModuleList(blocks)
         self.laterals_read = [block.tensors_read for block in blocks]
-        self.carried = carried
+        self.features_read = 1 + bases_left + carried if stem is None else 1
         self.bases_left = bases_left
         self.ends_subnetwork = ends_subnetwork
         offered = sum(block.offered.tensors for block in blocks) if bases_left else 0
@@ -208,7 +208,7 @@ class Body(nn.Module):
     def forward(self, features: Features) -> tuple[Features, Tensor]:
         if self.stem is None:
             # By index, because torch.fx cannot iterate over an input.
-            inputs = [features[i] for i in range(1 + self.bases_left + self.carried)]
+            inputs = [features[i] for i in range(self.features_read)]
         else:
             inputs = self.stem(features[0])[::-1]
         feature, *bases = inputs[: 1 + self.bases_left]

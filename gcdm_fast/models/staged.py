@@ -1,7 +1,8 @@
 """The stage interface, which every model family implements and all other code relies on."""
 
+import copy
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -48,15 +49,55 @@ class Stage(nn.Module):
         return features, self.head(exit_feature)
 
 
+class CollaborativeStage(Stage):
+    """A stage whose exit also reads the logits of the exit before (IMTA's inline collaboration).
+
+    Those logits travel as the last feature. It starts out giving the logits of the stage that it
+    is made from, whose body and pooling it shares.
+    """
+
+    def __init__(self, stage: Stage, is_first: bool, is_last: bool) -> None:
+        old = stage.head.linear
+        classes, width = old.weight.shape
+        linear = nn.Linear(width if is_first else 2 * width, classes)
+        with torch.no_grad():
+            linear.weight.zero_()[:, :width] = old.weight
+            linear.bias.copy_(0 if old.bias is None else old.bias)
+        super().__init__(stage.body, Head(stage.head.pool, linear))
+        self.is_last = is_last
+        self.hint = None
+        if not is_first:
+            self.hint = nn.Sequential(nn.Linear(classes, width), nn.BatchNorm1d(width), nn.ReLU())
+
+    def forward(self, features: Features) -> tuple[Features, Tensor]:
+        count: Any = self.body.features_read
+        # By index, because torch.fx cannot iterate over an input.
+        passed, exit_feature = self.body(tuple(features[i] for i in range(count)))
+        earlier = None if self.hint is None else features[count]
+        logits = self.classify(self.head.pool(exit_feature), earlier)
+        return () if self.is_last else (*passed, logits), logits
+
+    def classify(self, pooled: Tensor, earlier_logits: Tensor | None) -> Tensor:
+        if self.hint is not None:
+            pooled = torch.cat([pooled, self.hint(earlier_logits)], dim=1)
+        logits: Tensor = self.head.linear(pooled)
+        return logits
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """What every model states about itself. A family adds the fields that rebuild its stages."""
+    """What every model states about itself. A family adds the fields that rebuild its stages.
+
+    Attributes:
+        collaborative: Whether each exit also reads the logits of the one before.
+    """
 
     family: ClassVar[str] = "custom"
 
     num_classes: int
     image_size: tuple[int, int]
     in_channels: int = 3
+    collaborative: bool = False
 
     def __post_init__(self) -> None:
         fields.assign(
@@ -73,7 +114,8 @@ class ModelConfig:
         )
 
     def build(self) -> "MultiExitModel":
-        return MultiExitModel(self.build_stages(), self)
+        stages = self.build_stages()
+        return MultiExitModel(_collaborating(stages) if self.collaborative else stages, self)
 
     def build_empty(self) -> "MultiExitModel":
         """Make the model without memory for its weights, ready to have them assigned."""
@@ -156,3 +198,20 @@ class MultiExitModel(nn.Module):
                 f"images must be floating point, [batch, {channels}, height, width]; "
                 f"got {images.dtype}, {list(images.shape)}"
             )
+
+
+def with_collaboration(model: MultiExitModel) -> MultiExitModel:
+    """Return a copy whose exits also read the logits before them. As yet it answers the same."""
+    if model.config.collaborative:
+        raise ValueError("the model's exits already collaborate: it has had IMTA's second phase")
+    if not all(hasattr(stage.body, "features_read") for stage in model.stages):
+        raise ValueError("each stage's body must state its number of features as `features_read`")
+    result = copy.deepcopy(model)
+    result.stages = nn.ModuleList(_collaborating(list(result.stages)))
+    result.config = replace(model.config, collaborative=True)
+    weight = next(model.parameters())
+    return result.to(weight.device, weight.dtype).train(model.training)
+
+
+def _collaborating(stages: Sequence[Any]) -> list[Stage]:
+    return [CollaborativeStage(s, s is stages[0], s is stages[-1]) for s in stages]
