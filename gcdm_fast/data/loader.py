@@ -2,8 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ from gcdm_fast.data.preprocessing import Preprocessing
 _MAX_WORKERS = 256
 # Below this side, reading is mostly Python, which holds the GIL, so threads gain nothing.
 _SMALLEST_THREADED_SIDE = 96
+
+Batch = TypeVar("Batch")
 
 
 class ImageLoader:
@@ -57,27 +60,34 @@ class ImageLoader:
         return math.ceil(len(self.dataset) / self.batch_size)
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        batches = self._read_ahead() if self.workers else map(self._read, range(len(self)))
-        for pixels, labels in batches:
+        for pixels, labels in self.raw_batches():
             yield self.preprocessing.normalize(pixels.to(self.device)), labels.to(self.device)
+
+    def raw_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The batches as uint8 on the CPU, not yet normalised."""
+        return read_ahead(self._read, range(len(self)), self.workers)
 
     def _read(self, batch: int) -> tuple[Tensor, Tensor]:
         rows = slice(batch * self.batch_size, (batch + 1) * self.batch_size)
-        indices = range(len(self.dataset))[rows]
-        pixels = [self.preprocessing.pixels(self.dataset.read(index)) for index in indices]
-        labels = torch.tensor(self.dataset.labels[rows])
-        return torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2), labels
+        images = map(self.dataset.read, range(len(self.dataset))[rows])
+        pixels = np.stack([self.preprocessing.pixels(image) for image in images])
+        return torch.from_numpy(pixels).permute(0, 3, 1, 2), torch.tensor(self.dataset.labels[rows])
 
-    def _read_ahead(self) -> Iterator[tuple[Tensor, Tensor]]:
-        # Pillow decodes and resizes without the GIL, so threads need no fork or shared memory.
-        pending: deque[Future[tuple[Tensor, Tensor]]] = deque()
-        with ThreadPoolExecutor(self.workers) as pool:
-            for batch in range(len(self)):
-                pending.append(pool.submit(self._read, batch))
-                if len(pending) > self.workers:
-                    yield pending.popleft().result()
-            while pending:
+
+def read_ahead(read: Callable[[int], Batch], numbers: range, workers: int) -> Iterator[Batch]:
+    """`map(read, numbers)`, with `workers` threads working ahead of the caller."""
+    if not workers:
+        yield from map(read, numbers)
+        return
+    # Pillow decodes and resizes without the GIL, so threads need no fork or shared memory.
+    pending: deque[Future[Batch]] = deque()
+    with ThreadPoolExecutor(workers) as pool:
+        for number in numbers:
+            pending.append(pool.submit(read, number))
+            if len(pending) > workers:
                 yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
 
 
 def _default_batch_size(preprocessing: Preprocessing, device: torch.device) -> int:

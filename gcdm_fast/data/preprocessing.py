@@ -10,6 +10,8 @@ from torch import Tensor
 
 from gcdm_fast import fields
 
+Box = tuple[float, float, float, float]  # Left, top, right, bottom.
+
 _FILTERS = {member.name.lower(): member for member in Image.Resampling}
 
 
@@ -54,25 +56,26 @@ class Preprocessing:
         """Turn one image from `read_image` into float32 `[channels, height, width]`."""
         return self.normalize(torch.tensor(self.pixels(image)).permute(2, 0, 1))
 
-    def pixels(self, image: Image.Image) -> NDArray[np.uint8]:
-        """Resize and crop one image, to uint8 `[height, width, channels]`."""
+    def pixels(self, image: Image.Image, box: Box | None = None) -> NDArray[np.uint8]:
+        """Resize `box` of an image, or else its centre, to uint8 `[height, width, channels]`."""
         if self.channels not in (1, 3):
             raise ValueError(f"image files give 1 or 3 channels, not the {self.channels} wanted")
         mode = "L" if self.channels == 1 else "RGB"
         if image.mode != mode:
             image = image.convert(mode)
         height, width = self.image_size
-        if image.size != (width, height) or self.crop_fraction != 1:
-            box = self._crop_box(image.width, image.height)
+        if box or image.size != (width, height) or self.crop_fraction != 1:
+            box = box or self._crop_box(image.width, image.height)
             image = image.resize((width, height), _FILTERS[self.interpolation], box)
         return np.asarray(image).reshape(height, width, self.channels)
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """Turn uint8 `[..., channels, height, width]` into float32, in the same memory layout."""
-        mean, std = torch.tensor([self.mean, self.std], device=pixels.device)[..., None, None]
+        statistics = torch.tensor([self.mean, self.std]).to(pixels.device, non_blocking=True)
+        mean, std = statistics[..., None, None]
         return pixels.to(torch.float32, copy=True).div_(255).sub_(mean).div_(std)
 
-    def _crop_box(self, source_width: int, source_height: int) -> tuple[float, float, float, float]:
+    def _crop_box(self, source_width: int, source_height: int) -> Box:
         """Where torchvision's `Resize` then `CenterCrop` would cut, in the source's coordinates.
 
         Resizing only that part saves time, and keeps a long thin image from filling the memory.

@@ -1,10 +1,13 @@
 """Opening DATA, a data set's name or a folder, the same way for every command."""
 
 import difflib
+import warnings
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
+from gcdm_fast import fields
 from gcdm_fast.data.folders import (
     ClassFolders,
     find_classes,
@@ -43,6 +46,11 @@ def open_test_set(
             f"{images.source} has {len(images.class_names)} {kind}, but the checkpoint has "
             f"{model.num_classes} classes and no names to match them by; list them with --classes"
         )
+    if record and not has_test_set(data, root=root) and _holds(images, record):
+        warnings.warn(
+            f"the model was trained on {images.source}, so it will score too well there",
+            stacklevel=2,
+        )
     return images
 
 
@@ -69,7 +77,7 @@ def open_training_set(
         present = list(NamedImages(str(data), root, train=False).class_names)
     else:
         present = find_classes(_folder(data, train=True))
-    wanted = dict.fromkeys(map(canonical, classes))
+    wanted = dict.fromkeys(map(canonical, fields.names("classes", classes)))
     if not wanted:
         raise ValueError("the list of classes is empty")
     known = set(present)
@@ -87,6 +95,13 @@ def open_training_set(
 def has_test_set(data: StrPath, *, root: StrPath | None = None) -> bool:
     """Whether `data` keeps test images apart from its training images."""
     return _is_named(data, root) or find_test_folder(data) != Path(data)
+
+
+def _holds(images: LabelledImages, record: SplitRecord) -> bool:
+    with suppress(ValueError):
+        record.partition(images)
+        return True
+    return False
 
 
 def _open(

@@ -110,3 +110,11 @@ def test_mistakes_are_named(data):
     shutil.rmtree(data / "train")
     with pytest.raises(ValueError, match="has a val folder, but no train folder"):
         open_training_set(data)
+
+
+def test_scoring_the_training_images_gives_a_warning(data, recwarn):
+    model = trained_on(data / "train")
+    open_test_set(data / "val", model)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="was trained on"):
+        open_test_set(data / "train", model)
