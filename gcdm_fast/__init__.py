@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from gcdm_fast.inference import *  # noqa: F403
     from gcdm_fast.models import *  # noqa: F403
     from gcdm_fast.ops import *  # noqa: F403
+    from gcdm_fast.training import *  # noqa: F403
 
 __version__ = "0.1.0"
 
@@ -37,6 +38,7 @@ _EXPORTS = {
         "load_model",
         "save_model",
     ],
+    "training": ["Recipe", "TrainingDiverged", "TrainingResult", "train"],
     "inference": ["evaluate"],
 }
 _PACKAGE_OF = {name: package for package, names in _EXPORTS.items() for name in names}

@@ -5,6 +5,7 @@ import typer
 from gcdm_fast.cli.errors import reporting_mistakes
 from gcdm_fast.cli.evaluate import evaluate
 from gcdm_fast.cli.info import info
+from gcdm_fast.cli.train import train
 
 app = typer.Typer(
     help="Fast multi-exit image classifiers.",
@@ -12,7 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (evaluate, info):
+for command in (train, evaluate, info):
     app.command()(reporting_mistakes(command))
 
 

@@ -88,8 +88,8 @@ def open_model(
     if mean is not None and std is not None:
         model.preprocessing = replace(
             model.preprocessing or neutral_preprocessing(model),
-            mean=_numbers("--mean", mean),
-            std=_numbers("--std", std),
+            mean=numbers("--mean", mean),
+            std=numbers("--std", std),
         )
     if model.preprocessing is None:
         raise ValueError(
@@ -98,7 +98,7 @@ def open_model(
     return model
 
 
-def _numbers(option: str, text: str) -> tuple[float, ...]:
+def numbers(option: str, text: str) -> tuple[float, ...]:
     try:
         return tuple(float(part) for part in text.split(","))
     except ValueError as error:

@@ -1,0 +1,116 @@
+"""A training step with default settings, against the textbook way to train the same network."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import gcdm_fast as gf
+from benchmarks import peers
+from benchmarks.memory import peak_bytes
+from benchmarks.timing import DEVICE
+from gcdm_fast.data import ClassFolders
+from gcdm_fast.data.augmentation import Augmentation
+from gcdm_fast.data.batches import TrainingBatches
+from gcdm_fast.training import Recipe, Trainer
+from gcdm_fast.training.hardware import feature_dtype, tuned_for_training
+from tests.data.helpers import write_classes
+
+PRESETS = ["msdnet_cifar_even7", "ranet_c3_even"]
+DEFAULTS = Recipe()
+RATE = 0.01
+
+
+@pytest.fixture(autouse=True)
+def tuned():
+    """The baseline shares the process, so it too gains from the allocator's or cuDNN's tuning."""
+    with tuned_for_training(DEVICE):
+        yield
+
+
+def random_batch():
+    shape = (DEFAULTS.batch_size, 3, 32, 32)
+    return torch.randn(shape, device=DEVICE), torch.randint(100, shape[:1], device=DEVICE)
+
+
+def ours(preset, precision):
+    trainer = Trainer(gf.create_model(preset).to(DEVICE), Recipe(precision=precision))
+    return partial(trainer.step, *random_batch(), RATE)
+
+
+def textbook(preset):
+    """The model's own forward: eager, float32, NCHW, with a `cat` in every layer."""
+    model = gf.create_model(preset).to(DEVICE)
+    optimizer = torch.optim.SGD(model.parameters(), RATE, momentum=0.9, weight_decay=1e-4)
+    images, labels = random_batch()
+
+    def step():
+        peers.gcdm_loss(model(images), labels, peers.softplus_by_parts).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def rivals(preset):
+    return {
+        "textbook": partial(textbook, preset),
+        "default": partial(ours, preset, "auto"),
+        "float32": partial(ours, preset, "float32"),
+    }
+
+
+def case_name(preset, name):
+    dtype = str(feature_dtype("auto", DEVICE)).removeprefix("torch.")
+    return f"{preset}, default ({dtype})" if name == "default" else f"{preset}, {name}"
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_speed(race, record, preset):
+    times = race({name: make() for name, make in rivals(preset).items()}, rounds=7)
+    speeds = {name: DEFAULTS.batch_size / seconds for name, seconds in times.items()}
+    for name, target in {"default": 4 if DEVICE.type == "cuda" else 2, "float32": None}.items():
+        record(
+            "Training speed against the textbook",
+            case_name(preset, name),
+            speeds[name] / speeds["textbook"],
+            at_least=target,
+            detail=f"ours {speeds[name]:,.0f}, textbook {speeds['textbook']:,.0f} images/s",
+        )
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_peak_memory(measure, record, preset):
+    def from_nothing(make):
+        """So that weights, momentum and a CUDA graph's capture count too."""
+        step = make()
+        step()
+        step()
+
+    peaks = measure(
+        lambda: {name: peak_bytes(partial(from_nothing, m)) for name, m in rivals(preset).items()}
+    )
+    for name, target in {"default": 0.5, "float32": None}.items():
+        record(
+            "Peak training memory against the textbook",
+            case_name(preset, name),
+            peaks[name] / peaks["textbook"],
+            at_most=target,
+            detail=f"ours {peaks[name] / 1e6:,.0f}, textbook {peaks['textbook'] / 1e6:,.0f} MB",
+        )
+
+
+def test_loading_share(race, record, tmp_path):
+    """With the smallest preset, where loading weighs most."""
+    preset, steps = "msdnet_cifar_tiny", 4
+    batches = TrainingBatches(
+        ClassFolders(write_classes(tmp_path, {"noise": steps * DEFAULTS.batch_size}, side=32)),
+        gf.create_model(preset).preprocessing,
+        Augmentation(DEFAULTS.shift, flip=DEFAULTS.flip, erase=DEFAULTS.erase),
+        DEFAULTS.batch_size,
+        device=DEVICE,
+    )
+    batches.load()
+    times = race({"epoch": lambda: list(batches.epoch(0)), "step": ours(preset, "auto")})
+    share = times["epoch"] / (times["epoch"] + steps * times["step"])
+    record("Loading, as a share of training", preset, 100 * share, "%", at_most=5)

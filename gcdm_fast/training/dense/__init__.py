@@ -1,0 +1,5 @@
+"""A leaner forward and backward pass for MSDNet and RANet, with the same result."""
+
+from gcdm_fast.training.dense.network import DenseNetwork
+
+__all__ = ["DenseNetwork"]

@@ -1,0 +1,43 @@
+"""Improved techniques for training adaptive networks (Li et al., ICCV 2019)."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gcdm_fast.models import MultiExitModel, with_collaboration
+from gcdm_fast.training.hardware import autocast
+from gcdm_fast.training.pooled import Pooled
+
+
+def equilibrate_gradients(model: MultiExitModel) -> None:
+    """Make each body's gradient the mean, not the sum, of those from the exits that it feeds."""
+    stages: Any = model.stages
+    for index, stage in enumerate(stages):
+        if grads := [p.grad for p in stage.body.parameters() if p.grad is not None]:
+            torch._foreach_div_(grads, model.num_exits - index)
+
+
+class SecondPhase(nn.Module):
+    """Collaborating exits on a frozen network. The old last exit's logits follow theirs."""
+
+    def __init__(self, trained: MultiExitModel, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+        self.model = with_collaboration(trained).eval().requires_grad_(False)
+        self.pooled = Pooled(self.model)
+        last: Any = trained.stages[-1]
+        self.teacher = copy.deepcopy(last.head.linear).requires_grad_(False)
+        self.stages: list[Any] = list(self.model.stages)
+        for stage in self.stages:
+            for module in filter(None, (stage.hint, stage.head.linear)):
+                module.train().requires_grad_()
+
+    def forward(self, images: Tensor) -> Tensor:
+        with autocast(images.device, self.dtype):
+            pooled = self.pooled(images)
+        exits: list[Tensor] = []
+        for stage, vector in zip(self.stages, pooled, strict=True):
+            exits.append(stage.classify(vector.float(), exits[-1] if exits else None))
+        return torch.stack([*exits, self.teacher(pooled[-1].float())])

@@ -1,0 +1,150 @@
+"""`train`: from data to a checkpoint in one call."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gcdm_fast.data import has_test_set, open_test_set
+from gcdm_fast.data.augmentation import Augmentation
+from gcdm_fast.data.batches import TrainingBatches, derive_seed
+from gcdm_fast.files import StrPath
+from gcdm_fast.inference import Evaluation
+from gcdm_fast.models import MultiExitModel, list_models, load_model
+from gcdm_fast.training.cluster import Cluster
+from gcdm_fast.training.display import Display
+from gcdm_fast.training.hardware import tuned_for_training
+from gcdm_fast.training.loop import Loop
+from gcdm_fast.training.preparation import prepare, settings_of, split
+from gcdm_fast.training.recipes import Recipe, check_changes, recipe_for
+from gcdm_fast.training.run_folder import Epoch, RunFolder
+from gcdm_fast.training.scoring import Scorer
+from gcdm_fast.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class TrainingResult:
+    """What a run has reached. Under `torchrun`, every process gets the same.
+
+    Attributes:
+        model: That of the best epoch, in eval mode; or as it stands, if no epoch has ended.
+        checkpoint: Where the best epoch is saved, once one has ended.
+        finished: False if the time limit came first.
+        test: The model's accuracy on the test set, if the run finished and the data have one.
+    """
+
+    model: MultiExitModel
+    checkpoint: Path
+    recipe: Recipe
+    history: list[Epoch]
+    best: Epoch | None
+    finished: bool
+    test: Evaluation | None
+
+
+def train(
+    model: MultiExitModel | StrPath,
+    data: StrPath,
+    out: StrPath,
+    *,
+    recipe: str | Recipe = "default",
+    root: StrPath | None = None,
+    classes: Sequence[str] | None = None,
+    image_size: int | tuple[int, int] | None = None,
+    exits: Sequence[str] | None = None,
+    freeze: bool = False,
+    device: torch.device | str | None = None,
+    workers: int | None = None,
+    max_minutes: float | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+    **changes: Any,
+) -> TrainingResult:
+    """Train, and leave the best epoch in `out/best.safetensors`. The same call resumes the run.
+
+    Args:
+        model: A preset, a checkpoint, a pretrained backbone such as "timm/resnet18.a1_in1k", or a
+            model. A model is copied, not changed: use the one in the result.
+        data: "cifar10", "cifar100", "fashion-mnist", or a folder of class folders.
+        recipe: "default", "paper" or a `Recipe`.
+        root: Where a named data set is kept, or downloaded to.
+        classes: Train on these only, in this label order.
+        image_size: For a preset or a backbone, in place of its own.
+        exits, freeze: For a backbone; see `attach_exits`.
+        device: By default the GPU, if there is one.
+        workers: Threads that decode images.
+        max_minutes: Save and return after about this long, finished or not.
+        overwrite: Start again, whatever run `out` holds.
+        progress: Report on standard error.
+        changes: Any field of `Recipe`, such as `epochs=15`.
+    """
+    if max_minutes is not None and not max_minutes > 0:
+        raise ValueError(f"max_minutes must be positive, got {max_minutes!r}")
+    deadline = time.monotonic() + 60 * (max_minutes or math.inf)
+    asked = check_changes(recipe, changes)
+    if asked.second_phase and model in list_models():
+        raise ValueError("--second-phase needs a trained model: give --model its checkpoint")
+    cluster = Cluster(device)
+    gpus = [cluster.device] if cluster.device.type == "cuda" else []
+    with (
+        Display(progress and cluster.leads) as display,
+        torch.random.fork_rng(gpus),
+        tuned_for_training(cluster.device),
+    ):
+        torch.default_generator.manual_seed(derive_seed(asked.seed))
+        with cluster.taking_turns():
+            model, images, skipped = prepare(model, data, root, classes, exits, freeze, image_size)
+        if isinstance(recipe, Recipe):
+            recipe = replace(recipe, **changes)
+        else:
+            recipe = recipe_for(model, recipe, **changes)
+        training, validation = split(model, images, skipped, recipe)
+        # Opened now, so that a mistake in it shows before the training and not after.
+        test_set = open_test_set(data, model, root=root) if has_test_set(data, root=root) else None
+        batches = TrainingBatches(
+            training,
+            model.preprocessing,
+            Augmentation(recipe.shift, recipe.min_crop_area, recipe.flip, recipe.erase),
+            recipe.batch_size,
+            seed=recipe.seed,
+            share=(cluster.rank, cluster.size),
+            device=cluster.device,
+            workers=workers,
+        )
+        recipe = replace(recipe, batch_size=batches.batch_size)
+        folder = RunFolder(out, settings_of(model, training, recipe))
+        # A clash shows at once, but an old run goes only when the new one is ready to start.
+        resumed = None if overwrite else cluster.from_leader(folder.resume)
+        batches.load()
+        validate = Scorer(validation, model, cluster, workers)
+        trainer = Trainer(model.to(cluster.device).float(), recipe, distributed=cluster.size > 1)
+        if overwrite:
+            cluster.from_leader(folder.clear)
+        display.say(
+            f"{len(training):,} training and {len(validation):,} validation images of "
+            f"{model.num_classes:,} classes, on {cluster.device}"
+            + (f" in {cluster.size} processes" if cluster.size > 1 else "")
+            + f", in {str(trainer.dtype).removeprefix('torch.')}"
+            + (f"; resuming after step {resumed[0].step:,}" if resumed else "")
+        )
+        position = Loop(trainer, batches, validate, folder, cluster, display, deadline).run(resumed)
+        model = _best_model(trainer.kept, folder, cluster) if position.history else trainer.kept
+        finished = len(position.history) == recipe.epochs
+        test = Scorer(test_set, model, cluster, workers)(model) if finished and test_set else None
+    return TrainingResult(
+        model.eval(), folder.best, recipe, position.history, position.best, finished, test
+    )
+
+
+def _best_model(model: MultiExitModel, folder: RunFolder, cluster: Cluster) -> MultiExitModel:
+    def read() -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+        load_model(folder.best, into=model)
+        return {key: value.cpu() for key, value in model.state_dict().items()}, model.metadata
+
+    weights, model.metadata = cluster.from_leader(read)
+    model.load_state_dict(weights)
+    return model.requires_grad_() if model.config.collaborative else model
