@@ -183,7 +183,7 @@ class MultiExitModel(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         if not isinstance(images, torch.fx.Proxy):
-            self._check(images)
+            self.check_images(images)
         features: Features = (images,)
         exits = []
         for stage in self.stages:
@@ -191,7 +191,7 @@ class MultiExitModel(nn.Module):
             exits.append(logits)
         return torch.stack(exits)
 
-    def _check(self, images: Tensor) -> None:
+    def check_images(self, images: Tensor) -> None:
         channels = self.config.in_channels
         if images.ndim != 4 or images.shape[1] != channels or not images.is_floating_point():
             raise ValueError(
