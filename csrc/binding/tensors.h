@@ -49,7 +49,6 @@ class TensorReader {
     if (source.is_none()) return {};
     require(trailing(get(source, shape_), 1) == Triple{exits, like.samples, like.classes});
     char* const data = address(source);
-    if (!data) return {};  // autograd's storage-less zeros
     const Triple strides = trailing(call(source, stride_), 0);
     return {data, strides[0], strides[1], like.classes == 1 ? 1 : strides[2], dtype_of(source)};
   }
@@ -109,7 +108,9 @@ class TensorReader {
   }
 
   char* address(py::handle source) const {
-    return static_cast<char*>(PyLong_AsVoidPtr(call(source, data_ptr_).ptr()));
+    void* const data = PyLong_AsVoidPtr(call(source, data_ptr_).ptr());
+    if (!data) throw std::invalid_argument("a kernel got a tensor that has no memory");
+    return static_cast<char*>(data);
   }
 
   char* contiguous(py::handle source, int64_t bytes) const {

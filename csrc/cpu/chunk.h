@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/simd.h"
+#include "rows/skeleton.h"
 
 namespace gcdm {
 namespace {
@@ -41,12 +42,11 @@ struct Chunk {
     write(address(rows, 2), narrow(values, rows.dtype));
   }
 
-  // A prefetch cannot fault, so absent or strided rows need no branch.
   GCDM_INLINE void prefetch(Rows rows) const {
-    __builtin_prefetch(address(rows, item_size(rows.dtype)), 0, 2);
+    if (rows.data) __builtin_prefetch(address(rows, item_size(rows.dtype)), 0, 2);
   }
 
-  GCDM_INLINE void prefetch_output(Rows rows) const { prefetch(rows); }
+  GCDM_INLINE void prefetch(Written output) const { prefetch(output.rows); }
 
  private:
   GCDM_INLINE Floats* address(Buffer buffer) const {

@@ -56,8 +56,9 @@ class SimdGroup {
     for (int sample = 0; sample < samples_; ++sample) destination[sample] = scalar[sample];
   }
 
-  template <class Body>
-  GCDM_INLINE void each(Body body) const {
+  template <class Body, class... Hints>
+  GCDM_INLINE void each(Body plain_body, Hints... hints) const {
+    const auto body = with_prefetch(plain_body, hints...);
     for (int sample = 0; sample < samples_; ++sample) {
       Chunk<true> chunk = first_chunk(sample);
       for (; chunk.first < whole_; advance(chunk)) body(chunk);
@@ -65,8 +66,9 @@ class SimdGroup {
     }
   }
 
-  template <class Body>
-  GCDM_INLINE auto reduce(Body body) const {
+  template <class Body, class... Hints>
+  GCDM_INLINE auto reduce(Body plain_body, Hints... hints) const {
+    const auto body = with_prefetch(plain_body, hints...);
     using Result = decltype(body(Chunk<true>{}));
     Floats totals[Result::kCount][kWidth];
     for (int sample = 0; sample < samples_; ++sample) {
@@ -95,6 +97,15 @@ class SimdGroup {
 
  private:
   static constexpr int kBlock = 64 * kWidth;
+
+  // A line at a time, among the arithmetic: all at once, the requests would queue up.
+  template <class Body, class... Hints>
+  static GCDM_INLINE auto with_prefetch(Body body, Hints... hints) {
+    return [=](auto at) {
+      (at.prefetch(hints), ...);
+      return body(at);
+    };
+  }
 
   GCDM_INLINE Chunk<true> first_chunk(int sample) const {
     return {sample, sample * row_size_, 0, kWidth, lane_indices()};

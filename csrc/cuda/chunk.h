@@ -51,27 +51,15 @@ struct Chunk {
     write(rows, quad_of([&](int i) { return to_half(values.lanes[i], rows.dtype); }));
   }
 
-  // Brings these classes into L2, so that the loads go on while a reduction waits.
-  GCDM_INLINE void prefetch([[maybe_unused]] Rows rows) const {
-#ifdef __CUDA_ARCH__
-    if (!rows.data || rows.class_stride != 1 || position * kQuad >= class_count) return;
-    const char* address = rows.data + position * kQuad * item_size(rows.dtype);
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
-#endif
-  }
-
-  // L2 takes a whole line's stores without reading it first.
-  GCDM_INLINE void prefetch_output(Rows) const {}
-
  private:
   template <class T>
   GCDM_INLINE Quad<T> read(Rows rows) const {
     if constexpr (kPacked) return reinterpret_cast<const Quad<T>*>(rows.data)[position];
     // Past the end, the last class is read again: four loads with no branch go out together.
-    return quad_of([&](int i) {
-      const int index = has(i) ? class_at(i) : class_count - 1;
-      return reinterpret_cast<const T*>(rows.data)[index * rows.class_stride];
-    });
+    const auto index = [&](int i) { return has(i) ? class_at(i) : class_count - 1; };
+    const T* const data = reinterpret_cast<const T*>(rows.data);
+    if (rows.class_stride == 1) return quad_of([&](int i) { return data[index(i)]; });
+    return quad_of([&](int i) { return data[index(i) * rows.class_stride]; });
   }
 
   template <class T>

@@ -1,11 +1,18 @@
 // The group of lanes on a GPU: 8, 16 or 32 threads of a warp, or a block.
 //
 // All that touches the hardware goes through a Thread, with index(), block(), shared_memory(),
-// shuffle_xor(mask, value, distance) and sync_block(), so that the simulator runs this very code.
+// shuffle_xor(mask, value, distance), sync_block() and prefetch(address), so that the simulator
+// runs this very code.
 #pragma once
 
 #include "cuda/chunk.h"
 #include "cuda/plan.h"
+
+#ifdef __CUDA_ARCH__
+#define GCDM_ROLLED _Pragma("unroll 1")
+#else
+#define GCDM_ROLLED
+#endif
 
 namespace gcdm::cuda {
 
@@ -41,20 +48,20 @@ class LaneGroup {
             (slot * groups + group) * plan_.buffer_quads};
   }
 
-  template <class Body>
-  GCDM_INLINE void each(Body body) const {
+  template <class Body, class... Hints>
+  GCDM_INLINE void each(Body body, Hints... hints) const {
+    (prefetch(hints), ...);
     Chunk<kPacked> chunk{lane_, kPacked ? lane_ * kQuad : lane_, plan_.lanes, classes_};
-#ifdef __CUDA_ARCH__
-#pragma unroll 1
-#endif
+    GCDM_ROLLED
     for (; chunk.first < classes_; chunk.first += kQuad * plan_.lanes) {
       body(chunk);
       chunk.position += plan_.lanes;
     }
   }
 
-  template <class Body>
-  GCDM_INLINE auto reduce(Body body) {
+  template <class Body, class... Hints>
+  GCDM_INLINE auto reduce(Body body, Hints... hints) {
+    (prefetch(hints), ...);
     using Result = decltype(body(Chunk<kPacked>{}));
     static_assert(Result::kCount <= kMaxTerms);
     std::array<float, Result::kCount> totals;
@@ -69,12 +76,15 @@ class LaneGroup {
         }
       });
     });
-    if (plan_.lanes <= kWarp) {
-      across_lanes<Result>(totals, plan_.lanes);
+    if (plan_.lanes < kWarp) {
+      // The mask names this group alone, since others in the warp may have no sample.
+      const unsigned own_lanes = ((1u << plan_.lanes) - 1) << (thread_.index() % kWarp - lane_);
+      across_lanes<Result>(totals, plan_.lanes, own_lanes);
       return totals;
     }
+    across_lanes<Result>(totals, kWarp, kWholeWarp);
+    if (plan_.lanes == kWarp) return totals;
 
-    across_lanes<Result>(totals, kWarp);
     // Rounds alternate between two areas, so one barrier is enough: a warp that writes an area
     // again has passed the next round's barrier, which every warp reaches only after reading it.
     float* exchange = thread_.shared_memory() + (odd_round_ ? kExchangeFloats / 2 : 0);
@@ -87,17 +97,30 @@ class LaneGroup {
     const int warps = plan_.lanes / kWarp;
     Result::for_each(
         [&](auto, int term) { totals[term] = exchange[term * kWarp + (lane_ & (warps - 1))]; });
-    across_lanes<Result>(totals, warps);
+    across_lanes<Result>(totals, warps, kWholeWarp);
     return totals;
   }
 
  private:
-  // Leaves the result on each of `width` adjacent lanes. The mask names this group alone, since
-  // others in the warp may have taken another branch or have no sample.
+  static constexpr unsigned kWholeWarp = ~0u;
+
+  // Brings the row into L2, so that the loads go on while a reduction waits.
+  GCDM_INLINE void prefetch(Rows rows) const {
+    constexpr int kLineBytes = 128;
+    if (!rows.data || rows.class_stride != 1) return;
+    const int bytes = classes_ * item_size(rows.dtype);
+    GCDM_ROLLED
+    for (int offset = lane_ * kLineBytes; offset < bytes; offset += plan_.lanes * kLineBytes) {
+      thread_.prefetch(rows.data + offset);
+    }
+  }
+
+  // L2 takes a whole line's stores without reading it first.
+  GCDM_INLINE void prefetch(Written) const {}
+
+  // Leaves the result on each of `width` adjacent lanes.
   template <class Result, class Totals>
-  GCDM_INLINE void across_lanes(Totals& totals, int width) const {
-    const unsigned mask =
-        plan_.lanes >= kWarp ? ~0u : ((1u << plan_.lanes) - 1) << (thread_.index() % kWarp - lane_);
+  GCDM_INLINE void across_lanes(Totals& totals, int width, unsigned mask) const {
     for (int distance = width / 2; distance > 0; distance /= 2) {
       Result::for_each([&](auto reduction, int term) {
         totals[term] =
@@ -128,8 +151,8 @@ struct ChunkGroup {
     return static_cast<float>(*source);
   }
 
-  template <class Body>
-  GCDM_INLINE void each(Body body) const {
+  template <class Body, class... Hints>
+  GCDM_INLINE void each(Body body, Hints...) const {
     body(chunk);
   }
 };

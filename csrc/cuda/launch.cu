@@ -19,6 +19,9 @@ struct DeviceThread {
     return __shfl_xor_sync(mask, value, distance);
   }
   __device__ void sync_block() const { __syncthreads(); }
+  __device__ void prefetch(const char* address) const {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+  }
 };
 
 // Grid constants can be indexed in place; other parameters would be copied to each thread's stack.

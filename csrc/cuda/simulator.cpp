@@ -44,6 +44,7 @@ struct SimulatedThread {
   float* shared_memory() const;
   float shuffle_xor(unsigned mask, float value, int distance) const;
   void sync_block() const;
+  void prefetch(const char* address) const { *static_cast<const volatile char*>(address); }
 };
 
 class Block {

@@ -47,7 +47,11 @@ struct Fusion : Job {
   float* confidence;
   bool softmax_score;
 
-  GCDM_INLINE Shape shape() const { return {logits.exits, logits.samples, logits.classes, 2}; }
+  static constexpr int kBuffers = 2;
+
+  GCDM_INLINE Shape shape() const {
+    return {logits.exits, logits.samples, logits.classes, kBuffers};
+  }
   void visit_tensors(auto visit) const { visit(logits), visit(initial), visit(evidence); }
 
   template <class Group>
@@ -70,13 +74,13 @@ struct Fusion : Job {
       const Rows in = logits.rows(exit, sample);
       const Rows next = logits.rows(exit + 1 < logits.exits ? exit + 1 : exit, sample);
       const Rows out = as_floats(evidence.rows(exit, sample));
-      const auto [own_total] = group.reduce([&](auto at) {
-        at.prefetch(next);
-        if (out.data) at.prefetch_output(out);
-        const V e = evidence_of(at.load(in)).value;
-        at.store(own, e);
-        return terms(sum(e));
-      });
+      const auto [own_total] = group.reduce(
+          [&](auto at) {
+            const V e = evidence_of(at.load(in)).value;
+            at.store(own, e);
+            return terms(sum(e));
+          },
+          next, Written{out});
 
       const bool starts = exit == 0 && !initial;
       const FusionStep<S> step(fused_total, own_total, classes);
@@ -165,19 +169,6 @@ struct FusionBackward : Job {
       const Rows out = grad_logits.rows(exit, sample);
       const bool starts = exit == 0 && !initial;
       const Rows prior = exit > 0 ? evidence.rows(exit - 1, sample) : initial.rows(0, sample);
-      const Rows next = logits.rows(exit > 0 ? exit - 1 : 0, sample);
-      // A pass of its own hides the wait for the rows that the next pass reads.
-      const auto [own_total] = group.reduce([&](auto at) {
-        at.prefetch(next);
-        if (upstream.data) at.prefetch(upstream);
-        if (prior.data) at.prefetch(prior);
-        at.prefetch_output(out);
-        const Evidence<V> e = evidence_of(at.load(in));
-        at.store(own, e.value);
-        at.store(slope, e.slope);
-        return terms(sum(e.value));
-      });
-
       const int64_t index = logits.index(exit, sample);
       const S u = group.read(uncertainty + index);
       if (grad_uncertainty) grad_total -= group.read(grad_uncertainty + index) * u * u / classes;
@@ -186,18 +177,26 @@ struct FusionBackward : Job {
         return load_optional(at, upstream) + (is_last ? V{} : at.load(grad_fused)) + at(grad_total);
       };
       if (starts) {
-        group.each([&](auto at) { at.store(out, incoming(at) * at.load(slope)); });
+        group.each([&](auto at) { at.store(out, incoming(at) * evidence_of(at.load(in)).slope); });
         return;
       }
 
-      const auto [prior_total, grad_a0, grad_a1, cross] = group.reduce([&](auto at) {
-        const V grad = incoming(at);
-        const V p = at.load(prior);
-        const V e = at.load(own);
-        at.store(grad_fused, grad);
-        // The product of two evidences is scaled down by the fused strength, lest it overflow.
-        return terms(sum(p), sum(grad * p), sum(grad * e), sum(grad * p * (e * at(u))));
-      });
+      const Rows next_in = exit > 0 ? logits.rows(exit - 1, sample) : Rows{};
+      const Rows next_upstream = exit > 0 ? grad_evidence.rows(exit - 1, sample) : Rows{};
+      const Rows next_prior = exit > 1 ? evidence.rows(exit - 2, sample) : Rows{};
+      const auto [prior_total, own_total, grad_a0, grad_a1, cross] = group.reduce(
+          [&](auto at) {
+            const Evidence<V> e = evidence_of(at.load(in));
+            const V grad = incoming(at);
+            const V p = at.load(prior);
+            at.store(grad_fused, grad);
+            at.store(own, e.value);
+            at.store(slope, e.slope);
+            // The product of two evidences is scaled down by the fused strength, lest it overflow.
+            return terms(sum(p), sum(e.value), sum(grad * p), sum(grad * e.value),
+                         sum(grad * p * (e.value * at(u))));
+          },
+          next_in, next_upstream, next_prior, Written{out});
       const FusionStep<S> step(prior_total, own_total, classes);
       const auto totals = step.grad_totals(grad_a0, grad_a1, cross * (step.a2 / u));
       group.each([&](auto at) {

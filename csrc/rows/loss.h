@@ -60,12 +60,13 @@ struct Loss : LossJob {
     const Rows in = logits.rows(exit, sample);
     const Rows next = logits.rows(exit > 0 ? exit - 1 : 0, sample);
     const auto evidence = group.buffer(kEvidence);
-    const auto [total, peak, at_label] = group.reduce([&](auto at) {
-      at.prefetch(next);
-      const V e = evidence_of(at.load(in)).value;
-      at.store(evidence, e);
-      return terms(sum(e), largest(e), sum(select(at.classes() == V{} + at(label), e, V{})));
-    });
+    const auto [total, peak, at_label] = group.reduce(
+        [&](auto at) {
+          const V e = evidence_of(at.load(in)).value;
+          at.store(evidence, e);
+          return terms(sum(e), largest(e), sum(select(at.classes() == V{} + at(label), e, V{})));
+        },
+        next);
     group.write(stats.of(exit, sample, kPeak), peak);
     return {total, peak, at_label, S{}, S{}};
   }

@@ -78,12 +78,13 @@ struct LossBackward : LossJob {
     const Rows in = logits.rows(exit, sample);
     const Rows next = logits.rows(kIsTeacher ? 0 : exit + 1, sample);
     const Rows out = grad_logits.rows(exit, sample);
-    group.each([&](auto at) {
-      at.prefetch(next);
-      const Evidence<V> e = evidence_of(at.load(in));
-      at.store(shifted, e.value);
-      at.store(slope, e.slope);
-    });
+    group.each(
+        [&](auto at) {
+          const Evidence<V> e = evidence_of(at.load(in));
+          at.store(shifted, e.value);
+          at.store(slope, e.slope);
+        },
+        next);
 
     const S weight = upstream(group, exit, sample) * options.exit_weights[exit];
     const auto weighted = [&](ExitStat stat) {
@@ -98,17 +99,19 @@ struct LossBackward : LossJob {
     const S peak = group.read(stats.of(exit, sample, kPeak));
     const float rate = options.rates[0] * kLog2E;
     const bool has_evidential = options.kind != LossKind::kNone;
-    group.each([&](auto at) {
-      at.prefetch_output(out);
-      const V e = at.load(shifted);
-      const V m = exp2_nonpositive((e - at(peak)) * rate);
-      at.store(shifted, e - at(peak));
-      at.store(mass, m);
-      if (!has_evidential) return at.store(grad, V{});
-      const V base =
-          select(at.classes() == V{} + at(label), V{} + at(at_label), V{} + at(constant));
-      at.store(grad, (m * at(by_mass_squared) + at(by_mass)) * m + (e * at(by_evidence) + base));
-    });
+    group.each(
+        [&](auto at) {
+          const V e = at.load(shifted);
+          const V m = exp2_nonpositive((e - at(peak)) * rate);
+          at.store(shifted, e - at(peak));
+          at.store(mass, m);
+          if (!has_evidential) return at.store(grad, V{});
+          const V base =
+              select(at.classes() == V{} + at(label), V{} + at(at_label), V{} + at(constant));
+          at.store(grad,
+                   (m * at(by_mass_squared) + at(by_mass)) * m + (e * at(by_evidence) + base));
+        },
+        Written{out});
   }
 
   template <class Group, class Buffer>

@@ -19,12 +19,13 @@ struct Opinion : Job {
     const Rows out = as_floats(belief.rows(0, sample));
     const float classes = logits.classes;
     const auto evidence = group.buffer(0);
-    const auto [total] = group.reduce([&](auto at) {
-      at.prefetch_output(out);
-      const auto e = evidence_of(at.load(in)).value;
-      at.store(evidence, e);
-      return terms(sum(e));
-    });
+    const auto [total] = group.reduce(
+        [&](auto at) {
+          const auto e = evidence_of(at.load(in)).value;
+          at.store(evidence, e);
+          return terms(sum(e));
+        },
+        Written{out});
     const auto per_strength = 1.0f / (total + classes);
     group.each([&](auto at) { at.store(out, at.load(evidence) * at(per_strength)); });
     group.write(uncertainty + sample, classes * per_strength);
@@ -50,10 +51,8 @@ struct OpinionBackward : Job {
     const Rows beliefs = belief.rows(0, sample);
     const Rows upstream = grad_belief.rows(0, sample);
     const Rows out = grad_logits.rows(0, sample);
-    auto shared = group.reduce([&](auto at) {
-      at.prefetch(in);
-      return terms(sum(load_optional(at, upstream) * at.load(beliefs)));
-    })[0];
+    auto shared = group.reduce(
+        [&](auto at) { return terms(sum(load_optional(at, upstream) * at.load(beliefs))); }, in)[0];
     const auto u = group.read(uncertainty + sample);
     if (grad_uncertainty) shared += group.read(grad_uncertainty + sample) * u;
     const auto per_strength = u / static_cast<float>(logits.classes);

@@ -11,11 +11,12 @@
 // A group has
 //   each(body)           calls body(at) on every chunk of classes;
 //   reduce(body)         likewise; body returns terms(sum(x), largest(y), ...), and the result is a
-//                        Scalar for each. Lanes past the last class never enter them;
+//                        Scalar for each. Lanes past the last class never enter them.
+//                        Both take further Rows, which are read soon, or Written ones, as hints;
 //   buffer(i)            scratch, in which each lane reads only what it wrote;
 //   read(p), write(p, s) a Scalar in memory, as floats or int64, with the samples adjacent.
 //
-// A chunk `at` has load(rows or buffer), store(rows or buffer, values), prefetch(rows), classes(),
+// A chunk `at` has load(rows or buffer), store(rows or buffer, values), classes(),
 // and at(scalar), which gives the float of its own sample.
 //
 // Values and Scalars have arithmetic, comparisons, and the functions select, magnitude, maximum,
@@ -48,6 +49,10 @@ struct Job {
 
 GCDM_INLINE float select(bool condition, float a, float b) { return condition ? a : b; }
 GCDM_INLINE float logarithm(float x) { return logf(x); }
+
+struct Written {
+  Rows rows;
+};
 
 struct Sum {
   static constexpr float kIdentity = 0.0f;

@@ -15,11 +15,14 @@ from gcdm_fast.ops.logits import Exits, first_of, stacked
 Options = tuple[Any, ...]
 Gradients = Sequence[Tensor | None]
 
+# A subclass need not keep its values in its own memory.
+_GRADIENT_TYPES = frozenset([Tensor, type(None)])
+
 # Torch has no public way to ask any of these.
 _in_func_transform = torch._C._are_functorch_transforms_active
 _dispatch_mode_count = torch._C._len_torch_dispatch_stack
 _in_jit_trace = torch._C._is_tracing
-_is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 _is_compiling = torch.compiler.is_compiling
 _is_grad_enabled = torch.is_grad_enabled
@@ -101,7 +104,8 @@ class KernelOp(ABC):
         first = first_of(logits)
         transformed = _in_func_transform() or forward_ad._current_level >= 0
         # An exported program should run without this package.
-        exporting = torch.compiler.is_exporting() or torch.jit.is_tracing()
+        # Up to torch 2.11, the public is_exporting() is true under torch.compile too.
+        exporting = torch.compiler._is_exporting_flag or torch.jit.is_tracing()  # type: ignore[attr-defined]
         if backends.wants_reference(backend, first, extra) or (
             backend == "auto" and (transformed or exporting)
         ):
@@ -167,7 +171,7 @@ class KernelOp(ABC):
             op = getattr(torch.ops.gcdm_fast, f"{self.name}_backward").default
             results = op(logits, extra, saved, grads, ctx.backend, *ctx.options)
         # Torch takes an empty list for a list of tensors, and wants as many gradients for it.
-        constants = [[] if option in ([], ()) else None for option in ctx.options]
+        constants: list[Any] = [[] if option in ([], ()) else None for option in ctx.options]
         return results[0], results[1] if len(results) > 1 else None, None, *constants
 
 
@@ -185,21 +189,22 @@ class _KernelFunction(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
         op, kernels, options = ctx.call
         tensors = ctx.saved_tensors
         count = ctx.exit_count
         extra, exits, saved = tensors[0], tensors[1 : count + 1], tensors[count + 1 :]
         grads = grads[: op.differentiable]
         if grads[0] is None and grads[-1] is None:
-            return (None,) * (count + 2)
-        if _needs_reference_backward(grads):
+            return tuple([None] * (count + 2))
+        if _needs_reference_backward(grads) or not _GRADIENT_TYPES.issuperset(map(type, grads)):
             results = op.reference_backward(exits, extra, options, grads)
         else:
             logits = exits if count > 1 else exits[0]
             results = op.backward(kernels, logits, extra, options, saved, grads)
         grad_extra = results[1] if len(results) > 1 else None
-        return None, grad_extra, *(results[0].unbind() if count > 1 else results[:1])
+        grad_exits: Sequence[Tensor] = results[0].unbind() if count > 1 else results[:1]
+        return None, grad_extra, *grad_exits
 
 
 def _is_intercepted() -> bool:
@@ -214,7 +219,11 @@ def _is_intercepted() -> bool:
 def _needs_reference_backward(grads: Gradients) -> bool:
     if _is_grad_enabled() or _in_func_transform():
         return True
-    return any(g is not None and (g.is_neg() or _is_batched_gradient(g)) for g in grads)
+    for grad in grads:
+        # None of these has its values in its memory.
+        if grad is not None and (grad.is_neg() or grad._is_zerotensor() or _is_batched(grad)):
+            return True
+    return False
 
 
 def _fresh_node(tensor: Tensor) -> Tensor:

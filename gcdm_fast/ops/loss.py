@@ -149,7 +149,8 @@ class GCDMLoss(nn.Module):
         gcdm_loss(logits, target, **{**self.options, "backend": "reference"})
 
     def forward(self, logits: Tensor | Sequence[Tensor], target: Tensor) -> Tensor | LossParts:
-        return gcdm_loss(logits, target, **self.options)
+        result: Tensor | LossParts = gcdm_loss(logits, target, **self.options)
+        return result
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self.options.items())

@@ -1,4 +1,4 @@
-"""The ops in plain PyTorch: their definition, and the path for all that the kernels do not cover."""
+"""The ops in plain PyTorch: their definition, and the path for what the kernels do not cover."""
 
 import math
 

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.testing._internal.two_tensor import TwoTensor
 
 import gcdm_fast as gf
 from tests.ops.helpers import OPS, assert_close, random_logits
@@ -111,6 +112,21 @@ def test_activation_checkpointing(named_backend, logits, op):
     total = torch.utils.checkpoint.checkpoint(function, logits, use_reentrant=False)
     gradients = [torch.autograd.grad(t, logits)[0] for t in (total, function(logits))]
     assert torch.equal(*gradients)
+
+
+@each_op
+def test_a_gradient_of_zeros_that_has_no_memory(named_backend, logits, op):
+    output = OPS[op](logits, backend=named_backend.name)[0]
+    assert not torch.autograd.grad(output.sgn().sum(), logits)[0].any()
+
+
+def test_a_gradient_that_wraps_its_values():
+    logits = random_logits(3, 2, 6).requires_grad_()
+    evidence = gf.fuse(logits).evidence
+    upstream = torch.ones_like(evidence)
+    (expected,) = torch.autograd.grad(evidence, logits, upstream, retain_graph=True)
+    (actual,) = torch.autograd.grad(evidence, logits, TwoTensor(upstream, upstream))
+    assert_close(actual.a, expected)
 
 
 def test_a_parameter_as_logits():

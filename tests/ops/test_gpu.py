@@ -25,6 +25,8 @@ def test_a_side_stream(gpu_backend, op):
     source = random_logits(3, 64, 100).cuda()
     expected = with_gradient(op, source.double().requires_grad_(), "reference")
     logits = torch.zeros_like(source)
+    # Loading or compiling a kernel would outlast the sleep.
+    with_gradient(op, source.clone().requires_grad_(), gpu_backend.name)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         # A kernel on any other stream would run before the copy.

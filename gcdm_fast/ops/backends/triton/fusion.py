@@ -15,14 +15,16 @@ from gcdm_fast.ops.backends.triton.rows import (
 
 
 @triton.jit
-def side(total, K: tl.constexpr):
+def side(total: tl.tensor, K: tl.constexpr) -> tl.tuple:
     """The strength of one of the two opinions, and its weight in a step."""
     strength = total + K
     return strength, 0.25 + total / strength
 
 
 @triton.jit
-def step_scalars(prior_total, own_total, starts, K: tl.constexpr):
+def step_scalars(
+    prior_total: tl.tensor, own_total: tl.tensor, starts: tl.tensor, K: tl.constexpr
+) -> tl.tuple:
     """fused = a0 * prior + a1 * own + a2 * prior * own; just `own` where the chain starts."""
     prior_strength, prior_weight = side(prior_total, K)
     own_strength, own_weight = side(own_total, K)
@@ -32,7 +34,16 @@ def step_scalars(prior_total, own_total, starts, K: tl.constexpr):
 
 
 @triton.jit
-def grad_total(total, other_total, a, a2, grad_a, grad_other_a, cross, K: tl.constexpr):
+def grad_total(
+    total: tl.tensor,
+    other_total: tl.tensor,
+    a: tl.tensor,
+    a2: tl.tensor,
+    grad_a: tl.tensor,
+    grad_other_a: tl.tensor,
+    cross: tl.tensor,
+    K: tl.constexpr,
+) -> tl.tensor:
     """The gradient of one side's sum. `a` is its scalar, and `cross` is a2 times a2's gradient."""
     strength = total + K
     other_strength, other_weight = side(other_total, K)
@@ -42,7 +53,14 @@ def grad_total(total, other_total, a, a2, grad_a, grad_other_a, cross, K: tl.con
 
 
 @triton.jit
-def load_prior(initial, evidence, exit, exit_step, offsets, mask):
+def load_prior(
+    initial: tl.tensor,
+    evidence: tl.tensor,
+    exit: tl.tensor,
+    exit_step: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+) -> tl.tensor:
     prior = load(evidence + (exit - 1) * exit_step, offsets, mask & (exit > 0))
     if initial is not None:
         prior += load(initial, offsets, mask & (exit == 0))
@@ -51,13 +69,13 @@ def load_prior(initial, evidence, exit, exit_step, offsets, mask):
 
 @triton.jit
 def fuse_kernel(
-    logits,
-    initial,
-    evidence,
-    uncertainty,
-    label,
-    confidence,
-    samples,
+    logits: tl.tensor,
+    initial: tl.tensor,
+    evidence: tl.tensor,
+    uncertainty: tl.tensor,
+    label: tl.tensor,
+    confidence: tl.tensor,
+    samples: tl.tensor,
     # Whether `evidence` is only a [samples, K] workspace for rows that are not resident.
     OVERWRITE: tl.constexpr,
     SOFTMAX_SCORE: tl.constexpr,
@@ -65,7 +83,7 @@ def fuse_kernel(
     K: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     sample, live = own_samples(samples, ROWS)
     exit_rows = tl.cast(samples, tl.int64)
     evidence_step = exit_rows * (0 if OVERWRITE else K)
@@ -132,23 +150,23 @@ def fuse_kernel(
 
 @triton.jit
 def fuse_backward_kernel(
-    logits,
-    initial,
-    evidence,
-    uncertainty,
-    grad_evidence,
-    grad_uncertainty,
-    grad_logits,
-    grad_initial,
+    logits: tl.tensor,
+    initial: tl.tensor,
+    evidence: tl.tensor,
+    uncertainty: tl.tensor,
+    grad_evidence: tl.tensor,
+    grad_uncertainty: tl.tensor,
+    grad_logits: tl.tensor,
+    grad_initial: tl.tensor,
     # [samples, K], for the carried gradient of rows that are not resident.
-    workspace,
-    samples,
+    workspace: tl.tensor,
+    samples: tl.tensor,
     BROADCAST: tl.constexpr,
     EXITS: tl.constexpr,
     K: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     sample, live = own_samples(samples, ROWS)
     exit_rows = tl.cast(samples, tl.int64)
     step = exit_rows * K

@@ -15,6 +15,7 @@ _SMALL_TILE = 256
 _LARGEST_TILE = 4096
 _ELEMENTWISE_TILE = 1024
 _VALUES_PER_WARP = 256
+# With more, ptxas spills registers to fit two blocks on a multiprocessor.
 _MOST_WARPS = 8
 
 

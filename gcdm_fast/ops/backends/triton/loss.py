@@ -29,7 +29,7 @@ RATE_STATS = tl.constexpr(protocol.RATE_STATS)
 
 
 @triton.jit
-def load_labels(target, sample, live):
+def load_labels(target: tl.tensor, sample: tl.tensor, live: tl.tensor) -> tl.tuple:
     """The labels, and which samples count."""
     if target is None:
         label = tl.zeros(sample.shape, tl.int64)
@@ -39,7 +39,7 @@ def load_labels(target, sample, live):
 
 
 @triton.jit
-def exit_weight(weights, exit):
+def exit_weight(weights: tl.tuple, exit: tl.tensor) -> tl.tensor:
     """Weights are arguments rather than a tensor, so that no copy to the device is needed."""
     weight = 1.0
     if weights is not None:
@@ -49,27 +49,41 @@ def exit_weight(weights, exit):
 
 
 @triton.jit
-def store_all(pointer, values, mask):
+def store_all(pointer: tl.tensor, values: tl.tuple, mask: tl.tensor) -> None:
     for position in tl.static_range(len(values)):
         tl.store(pointer + position, values[position], mask)
 
 
 @triton.jit
-def softmax(evidence, peak, rate, scale, log_partition, mask):
+def softmax(
+    evidence: tl.tensor,
+    peak: tl.tensor,
+    rate: tl.tensor,
+    scale: tl.tensor,
+    log_partition: tl.tensor,
+    mask: tl.tensor,
+) -> tl.tuple:
     """Probabilities, which are zero on padding lanes, and their logarithms."""
     scaled = (evidence - peak) * rate
     return tl.where(mask, tl.exp(scaled), 0.0) * scale, scaled - log_partition
 
 
 @triton.jit
-def log_ratios(p, q, log_p_over_q):
+def log_ratios(p: tl.tensor, q: tl.tensor, log_p_over_q: tl.tensor) -> tl.tuple:
     """log(p / m) and log(q / m) for m = (p + q) / 2, exact even where p or q underflows."""
     larger = log1p_ratio(tl.abs(p - q), p + q + 1e-37)
     return larger + tl.minimum(log_p_over_q, 0.0), larger - tl.maximum(log_p_over_q, 0.0)
 
 
 @triton.jit
-def summarise(logits, row, counts, label, K: tl.constexpr, BLOCK: tl.constexpr):
+def summarise(
+    logits: tl.tensor,
+    row: tl.tensor,
+    counts: tl.tensor,
+    label: tl.tensor,
+    K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:
     """The last tile's evidence, and the row's total, peak and evidence at the label."""
     evidence = tl.zeros([row.shape[0], BLOCK], tl.float32)
     total = tl.zeros(row.shape, tl.float32)
@@ -84,7 +98,16 @@ def summarise(logits, row, counts, label, K: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def partition(logits, row, counts, evidence, peak, rate, K: tl.constexpr, BLOCK: tl.constexpr):
+def partition(
+    logits: tl.tensor,
+    row: tl.tensor,
+    counts: tl.tensor,
+    evidence: tl.tensor,
+    peak: tl.tensor,
+    rate: tl.tensor,
+    K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:
     """A softmax's scale and log partition, and the sum of its squares."""
     total = tl.zeros(row.shape, tl.float32)
     squares = total
@@ -101,17 +124,17 @@ def partition(logits, row, counts, evidence, peak, rate, K: tl.constexpr, BLOCK:
 
 @triton.jit
 def evidential_term(
-    logits,
-    row,
-    counts,
-    label,
-    summary,
-    normaliser,
-    smoothing,
+    logits: tl.tensor,
+    row: tl.tensor,
+    counts: tl.tensor,
+    label: tl.tensor,
+    summary: tl.tuple,
+    normaliser: tl.tuple,
+    smoothing: tl.tensor,
     KIND: tl.constexpr,
     K: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> tl.tuple:
     """The unweighted term, and the exit's statistics: its peak and its EvidentialSlope."""
     evidence, total, peak, at_label = summary
     zero = tl.zeros(row.shape, tl.float32)
@@ -155,7 +178,17 @@ def evidential_term(
 
 
 @triton.jit
-def store_terms(loss, parts, row, js_offset, live, counts, evidential, js, js_weight):
+def store_terms(
+    loss: tl.tensor,
+    parts: tl.tensor,
+    row: tl.tensor,
+    js_offset: tl.tensor,
+    live: tl.tensor,
+    counts: tl.tensor,
+    evidential: tl.tensor,
+    js: tl.tensor,
+    js_weight: tl.tensor,
+) -> tl.tensor:
     evidential = tl.where(counts, evidential, 0.0)
     # Rounding can leave nearly equal exits just below zero.
     js = tl.where(counts, tl.where(js < 0.0, 0.0, js), 0.0)
@@ -169,24 +202,24 @@ def store_terms(loss, parts, row, js_offset, live, counts, evidential, js, js_we
 
 @triton.jit
 def loss_kernel(
-    logits,
-    target,
+    logits: tl.tensor,
+    target: tl.tensor,
     # [EXITS, samples] without a reduction; else None, and total_kernel follows.
-    loss,
-    parts,
-    stats,
-    rates,
-    weights,
-    js_weight,
-    smoothing,
-    samples,
+    loss: tl.tensor,
+    parts: tl.tensor,
+    stats: tl.tensor,
+    rates: tl.tuple,
+    weights: tl.tuple,
+    js_weight: tl.tensor,
+    smoothing: tl.tensor,
+    samples: tl.tensor,
     FIRST_JS_RATE: tl.constexpr,
     KIND: tl.constexpr,
     EXITS: tl.constexpr,
     K: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     RATES: tl.constexpr = len(rates)
     WIDTH: tl.constexpr = EXIT_STATS + RATE_STATS * RATES
     sample, live = own_samples(samples, ROWS)
@@ -198,8 +231,8 @@ def loss_kernel(
     saved = stats + (sample * EXITS + (EXITS - 1)) * WIDTH
     teacher = summarise(logits, last_row, counts, label, K, BLOCK)
     in_first_tile = tl.arange(0, BLOCK)[None, :] < K
-    normalisers = ()
-    distributions = ()
+    normalisers: tl.tuple = ()
+    distributions: tl.tuple = ()
     for slot in tl.static_range(RATES):
         rate = rates[slot]
         scales = partition(logits, last_row, counts, teacher[0], teacher[2], rate, K, BLOCK)
@@ -260,7 +293,13 @@ def loss_kernel(
 
 
 @triton.jit
-def total_kernel(sample_losses, loss, samples, REDUCTION: tl.constexpr, BLOCK: tl.constexpr):
+def total_kernel(
+    sample_losses: tl.tensor,
+    loss: tl.tensor,
+    samples: tl.tensor,
+    REDUCTION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """Adds up the samples' losses in a fixed order. Their counts and the factor follow them."""
     counted = sample_losses + samples
     total = tl.zeros([BLOCK], tl.float32)
@@ -277,21 +316,36 @@ def total_kernel(sample_losses, loss, samples, REDUCTION: tl.constexpr, BLOCK: t
 
 
 @triton.jit
-def saved_softmax(evidence, saved, slot: tl.constexpr, rate, counts, mask):
+def saved_softmax(
+    evidence: tl.tensor,
+    saved: tl.tensor,
+    slot: tl.constexpr,
+    rate: tl.tensor,
+    counts: tl.tensor,
+    mask: tl.tensor,
+) -> tl.tuple:
     rate_stats = saved + (EXIT_STATS + RATE_STATS * slot)
     scale, log_partition = load(rate_stats, 0, counts), load(rate_stats, 1, counts)
     return softmax(evidence, load(saved, 0, counts), rate, scale, log_partition, mask)
 
 
 @triton.jit
-def evidential_gradient(saved, counts, evidence, q, is_label):
+def evidential_gradient(
+    saved: tl.tensor, counts: tl.tensor, evidence: tl.tensor, q: tl.tensor, is_label: tl.tensor
+) -> tl.tensor:
     grad = (q * load(saved, 2, counts) + load(saved, 1, counts)) * q
     grad += evidence * load(saved, 3, counts) + tl.where(is_label, load(saved, 5, counts), 0.0)
     return grad + load(saved, 4, counts)
 
 
 @triton.jit
-def upstream(grad_loss, factor, row, counts, REDUCTION: tl.constexpr):
+def upstream(
+    grad_loss: tl.tensor,
+    factor: tl.tensor,
+    row: tl.tensor,
+    counts: tl.tensor,
+    REDUCTION: tl.constexpr,
+) -> tl.tensor:
     if REDUCTION == NO_REDUCTION:
         grad = load(grad_loss, row, counts)
     else:
@@ -301,15 +355,15 @@ def upstream(grad_loss, factor, row, counts, REDUCTION: tl.constexpr):
 
 @triton.jit
 def loss_backward_kernel(
-    logits,
-    target,
-    stats,
-    grad_loss,
-    grad_logits,
-    rates,
-    weights,
-    js_weight,
-    samples,
+    logits: tl.tensor,
+    target: tl.tensor,
+    stats: tl.tensor,
+    grad_loss: tl.tensor,
+    grad_logits: tl.tensor,
+    rates: tl.tuple,
+    weights: tl.tuple,
+    js_weight: tl.tensor,
+    samples: tl.tensor,
     FIRST_JS_RATE: tl.constexpr,
     DETACH_TEACHER: tl.constexpr,
     KIND: tl.constexpr,
@@ -318,7 +372,7 @@ def loss_backward_kernel(
     K: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """Nothing is reduced, so each tile has a program of its own, which runs through the exits."""
     RATES: tl.constexpr = len(rates)
     WIDTH: tl.constexpr = EXIT_STATS + RATE_STATS * RATES
@@ -332,7 +386,7 @@ def loss_backward_kernel(
     last_offsets = (EXITS - 1) * exit_rows * K + offsets
     teacher_saved = stats + (sample * EXITS + (EXITS - 1)) * WIDTH
     teacher, teacher_slope = load_evidence(logits, last_offsets, mask)
-    distributions = ()
+    distributions: tl.tuple = ()
     for slot in tl.static_range(RATES):
         distributions += (saved_softmax(teacher, teacher_saved, slot, rates[slot], counts, mask),)
     grad_teacher = tl.zeros([ROWS, BLOCK], tl.float32)

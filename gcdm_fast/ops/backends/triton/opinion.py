@@ -15,8 +15,14 @@ from gcdm_fast.ops.backends.triton.rows import (
 
 @triton.jit
 def opinion_kernel(
-    logits, belief, uncertainty, samples, K: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
-):
+    logits: tl.tensor,
+    belief: tl.tensor,
+    uncertainty: tl.tensor,
+    samples: tl.tensor,
+    K: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     sample, live = own_samples(samples, ROWS)
     evidence = tl.zeros([ROWS, BLOCK], tl.float32)
     total = tl.zeros([ROWS, 1], tl.float32)
@@ -35,18 +41,18 @@ def opinion_kernel(
 
 @triton.jit
 def opinion_backward_kernel(
-    logits,
-    belief,
-    uncertainty,
-    grad_belief,
-    grad_uncertainty,
-    grad_logits,
-    samples,
+    logits: tl.tensor,
+    belief: tl.tensor,
+    uncertainty: tl.tensor,
+    grad_belief: tl.tensor,
+    grad_uncertainty: tl.tensor,
+    grad_logits: tl.tensor,
+    samples: tl.tensor,
     BROADCAST: tl.constexpr,
     K: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     sample, live = own_samples(samples, ROWS)
     u = load(uncertainty, sample, live)
     shared = load_gradient(grad_uncertainty, sample, live, False) * u
