@@ -18,7 +18,8 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_options}>")
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_native NO_EXTRAS
-  csrc/binding/kernels.cpp csrc/binding/module.cpp csrc/cpu/cpu.cpp)
+  csrc/binding/kernels.cpp csrc/binding/module.cpp csrc/binding/network.cpp
+  csrc/cpu/cpu.cpp csrc/network/network.cpp)
 
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)
@@ -26,8 +27,8 @@ if(OpenMP_CXX_FOUND)
 endif()
 
 function(add_cpu_kernels name)
-  add_library(cpu_${name} OBJECT csrc/cpu/kernels.cpp)
-  target_compile_definitions(cpu_${name} PRIVATE GCDM_RUNNER=run_${name})
+  add_library(cpu_${name} OBJECT csrc/cpu/kernels.cpp csrc/network/steps.cpp)
+  target_compile_definitions(cpu_${name} PRIVATE GCDM_RUNNER=run_${name} GCDM_STEPS=steps_${name})
   target_compile_options(cpu_${name} PRIVATE ${ARGN})
   target_link_libraries(_native PRIVATE cpu_${name})
 endfunction()

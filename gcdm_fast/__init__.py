@@ -39,7 +39,17 @@ _EXPORTS = {
         "save_model",
     ],
     "training": ["Recipe", "TrainingDiverged", "TrainingResult", "train"],
-    "inference": ["evaluate"],
+    "inference": [
+        "EarlyExit",
+        "ExitPolicy",
+        "Prediction",
+        "calibrate",
+        "evaluate",
+        "export_onnx",
+        "load_policy",
+        "predict_files",
+        "save_policy",
+    ],
 }
 _PACKAGE_OF = {name: package for package, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_PACKAGE_OF)

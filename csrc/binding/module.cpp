@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 
 #include "binding/kernels.h"
+#include "binding/network.h"
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
 
@@ -80,6 +81,8 @@ PYBIND11_MODULE(_native, module) {
       .def("fuse_backward", &Kernels::fuse_backward)
       .def("loss", &Kernels::loss)
       .def("loss_backward", &Kernels::loss_backward);
+
+  bind_network(module);
 
   py::class_<CpuKernels, Kernels>(module, "CpuKernels");
   module.def("cpu_kernels", [] {

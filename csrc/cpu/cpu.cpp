@@ -4,12 +4,14 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <memory>
 
 namespace gcdm::cpu {
 namespace {
 
 constexpr int64_t kLineFloats = 16;
+constexpr uintptr_t kHugePage = 2 << 20;
 // Waking a thread costs about as much as this many classes, and a row's reductions as kRowCost.
 constexpr int64_t kThreadCost = 8192;
 constexpr int64_t kRowCost = 16;
@@ -31,35 +33,48 @@ std::vector<InstructionSet> instruction_sets() {
                     __builtin_cpu_supports("f16c");
   if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    sets.push_back({"avx512", run_avx512});
+    sets.push_back({"avx512", run_avx512, &network::steps_avx512});
   }
-  if (avx2) sets.push_back({"avx2", run_avx2});
-  sets.push_back({"sse2", run_baseline});
+  if (avx2) sets.push_back({"avx2", run_avx2, &network::steps_avx2});
+  sets.push_back({"sse2", run_baseline, &network::steps_baseline});
 #elif defined(__aarch64__)
-  sets.push_back({"neon", run_baseline});
+  sets.push_back({"neon", run_baseline, &network::steps_baseline});
 #else
-  sets.push_back({"portable", run_baseline});
+  sets.push_back({"portable", run_baseline, &network::steps_baseline});
 #endif
   return sets;
 }
 
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
   const uintptr_t begin = (reinterpret_cast<uintptr_t>(data) + kHugePage - 1) & -kHugePage;
   const uintptr_t end = (reinterpret_cast<uintptr_t>(data) + bytes) & -kHugePage;
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }
 
+float* allocate_huge(int64_t floats) {
+  const size_t bytes = (floats * sizeof(float) + kHugePage - 1) & -kHugePage;
+  void* const data = std::aligned_alloc(kHugePage, bytes);
+  if (!data) throw std::bad_alloc();
+  prefer_huge_pages(data, bytes);
+  return static_cast<float*>(data);
+}
+
+int64_t scratch_size(Shape shape) {
+  const int64_t buffer_size = (shape.classes + kLineFloats - 1) / kLineFloats * kLineFloats;
+  return std::max(kScratchFloats, buffer_size * shape.buffers);
+}
+
+int usable_threads(int wanted) { return forked ? 1 : wanted; }
+
 bool is_small(Shape shape) { return cost(shape) < 2 * kThreadCost; }
 
 void run(AnyJob job, Shape shape, SliceRunner runner, int max_threads) {
-  if (forked) max_threads = 1;
+  max_threads = usable_threads(max_threads);
   const int threads =
       std::clamp<int64_t>(cost(shape) / kThreadCost, 1, std::min(shape.samples, max_threads));
-  const int64_t buffer_size = (shape.classes + kLineFloats - 1) / kLineFloats * kLineFloats;
-  const int64_t thread_floats = buffer_size * shape.buffers;
+  const int64_t thread_floats = scratch_size(shape);
   // Allocated here, where running out of memory can be reported.
   std::unique_ptr<float[]> heap;
   float* aligned_heap = nullptr;

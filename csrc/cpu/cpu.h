@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "network/step.h"
 #include "rows/jobs.h"
 
 namespace gcdm::cpu {
@@ -11,8 +12,7 @@ namespace gcdm::cpu {
 // One thread's share of a job.
 struct Slice {
   int64_t begin, end;
-  // At least kScratchFloats, and enough for one sample's buffers, each a multiple of 16 floats.
-  float* scratch;
+  float* scratch;  // scratch_size() floats, aligned to a cache line
 };
 
 // What stays in the first-level cache.
@@ -28,6 +28,7 @@ void run_avx512(AnyJob job, Slice slice);
 struct InstructionSet {
   std::string name;
   SliceRunner runner;
+  const network::StepKernels* steps;
 };
 
 // Those that this processor can run, the fastest first.
@@ -35,6 +36,14 @@ std::vector<InstructionSet> instruction_sets();
 
 // Faulting in a fresh output by small pages takes longer than computing it.
 void prefer_huge_pages(void* data, int64_t bytes);
+
+// On huge pages where the system allows. Release it with free().
+float* allocate_huge(int64_t floats);
+
+int64_t scratch_size(Shape shape);
+
+// `wanted`, or 1 where threads are not safe.
+int usable_threads(int wanted);
 
 // Whether the job is done sooner than a second thread could be woken.
 bool is_small(Shape shape);

@@ -6,20 +6,6 @@
 namespace gcdm::cpu {
 namespace {
 
-// Takes subnormal numbers as zero while in scope. Only x86 is slowed by them.
-class SubnormalsFlushed {
-#ifdef __x86_64__
- public:
-  SubnormalsFlushed() : saved_(_mm_getcsr()) {
-    _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON);
-  }
-  ~SubnormalsFlushed() { _mm_setcsr(saved_); }
-
- private:
-  unsigned saved_;
-#endif
-};
-
 template <class SomeJob>
 __attribute__((flatten, noinline)) void run_samples(const SomeJob* __restrict job, Slice slice) {
   SimdGroup group(job->shape(), slice.scratch);

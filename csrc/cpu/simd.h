@@ -201,5 +201,19 @@ GCDM_INLINE Floats across_lanes_of_each(const Floats* vectors) {
   }
 }
 
+// Takes subnormal numbers as zero while in scope. Only x86 is slowed by them.
+class SubnormalsFlushed {
+#ifdef __x86_64__
+ public:
+  SubnormalsFlushed() : saved_(_mm_getcsr()) {
+    _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON);
+  }
+  ~SubnormalsFlushed() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_;
+#endif
+};
+
 }  // namespace
 }  // namespace gcdm

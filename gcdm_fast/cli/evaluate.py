@@ -2,23 +2,28 @@
 
 import json
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 from rich.console import Console
-from rich.progress import track
 from rich.table import Table
 
 from gcdm_fast.cli import options
+from gcdm_fast.cli.batches import tracked_batches
 from gcdm_fast.cli.errors import printable
 
 if TYPE_CHECKING:
-    from gcdm_fast.inference import Evaluation
+    from gcdm_fast.inference import BudgetPoint, Evaluation
+    from gcdm_fast.ops.decision import Score
 
 
 def evaluate(
     checkpoint: options.Checkpoint,
     data: options.Data,
+    curve: Annotated[
+        bool, typer.Option("--curve", help="Also give accuracy against mean MACs, with early exit.")
+    ] = False,
+    score: options.Score = "margin",
     root: options.Root = None,
     as_json: options.AsJson = False,
     device: options.Device = None,
@@ -30,26 +35,22 @@ def evaluate(
 ) -> None:
     """Measure top-1 and top-5 accuracy by exit, plain and fused."""
     from gcdm_fast import inference
-    from gcdm_fast.data import ImageLoader, open_test_set
+    from gcdm_fast.data import open_test_set
     from gcdm_fast.models import count_macs
 
     target = options.resolve_device(device)
     model = options.open_model(checkpoint, target, classes, mean, std)
     dataset = open_test_set(data, model, root=root)
-    loader = ImageLoader(
-        dataset, model.preprocessing, batch_size=batch_size, workers=workers, device=target
-    )
-    stderr = Console(stderr=True)
-    batches = track(
-        loader, "Evaluating", console=stderr, transient=True, disable=not stderr.is_terminal
-    )
-    result = inference.evaluate(model, batches)
+    batches = tracked_batches("Evaluating", dataset, model, batch_size, workers)
+    result = inference.evaluate(model, batches, curve=curve, score=cast("Score", score))
     macs = count_macs(model)
     if as_json:
         typer.echo(json.dumps({**asdict(result), "macs": macs}))
     else:
         typer.echo(f"{result.images:,} images from {printable(dataset.source)}, on {target}")
         Console().print(_table(result, macs))
+        if isinstance(result, inference.CurveEvaluation):
+            Console().print(_curve_table(result.plain_curve, result.fused_curve))
 
 
 def _table(result: "Evaluation", macs: list[int]) -> Table:
@@ -59,4 +60,14 @@ def _table(result: "Evaluation", macs: list[int]) -> Table:
     rows = zip(macs, result.plain, result.fused, result.plain_top5, result.fused_top5, strict=True)
     for number, (cost, *percentages) in enumerate(rows, 1):
         table.add_row(str(number), f"{cost / 1e6:,.2f}", *(f"{p:.2f}" for p in percentages))
+    return table
+
+
+def _curve_table(plain: "list[BudgetPoint]", fused: "list[BudgetPoint]") -> Table:
+    table = Table()
+    for title in ("Ratio", "MACs (M) plain", "Top-1 plain", "MACs (M) fused", "Top-1 fused"):
+        table.add_column(title, justify="right")
+    for pair in zip(plain, fused, strict=True):
+        figures = [figure for point in pair for figure in (point.macs / 1e6, point.accuracy)]
+        table.add_row(*(f"{figure:,.2f}" for figure in (pair[0].ratio, *figures)))
     return table

@@ -1,10 +1,15 @@
 """The list of commands, and the entry point."""
 
+from collections.abc import Callable
+
 import typer
 
+from gcdm_fast.cli.calibrate import calibrate
 from gcdm_fast.cli.errors import reporting_mistakes
 from gcdm_fast.cli.evaluate import evaluate
+from gcdm_fast.cli.export import export
 from gcdm_fast.cli.info import info
+from gcdm_fast.cli.predict import predict
 from gcdm_fast.cli.train import train
 
 app = typer.Typer(
@@ -13,7 +18,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train, evaluate, info):
+_COMMANDS: list[Callable[..., None]] = [train, evaluate, calibrate, predict, export, info]
+for command in _COMMANDS:
     app.command()(reporting_mistakes(command))
 
 

@@ -41,6 +41,10 @@ Classes = Annotated[
     Path | None,
     typer.Option(help="A file of class names, one on each line in label order."),
 ]
+Policy = Annotated[
+    Path | None, typer.Option(help="An exit policy from `calibrate`.", show_default="no early exit")
+]
+Score = Annotated[str, typer.Option(help="The confidence to leave by: margin or softmax.")]
 Mean = Annotated[
     str | None, typer.Option(help="Channel means, such as 0.5,0.5,0.5, in place of the model's.")
 ]

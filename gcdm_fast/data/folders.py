@@ -1,7 +1,7 @@
 """Finding images, and their labels, in a folder of class folders."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from PIL import Image
@@ -67,13 +67,24 @@ def find_classes(root: StrPath) -> list[str]:
     return sorted({canonical(entry.name) for entry in folders if any(find_images(entry.path))})
 
 
-def find_images(folder: StrPath) -> Iterator[str]:
-    """Yield the image files under `folder`, at any depth, in sorted order."""
+def find_images(
+    folder: StrPath, on_error: Callable[[OSError], None] | None = None
+) -> Iterator[str]:
+    """Yield the image files under `folder`, at any depth, in sorted order.
+
+    A folder that cannot be listed raises, unless `on_error` is there to be told of it.
+    """
     visited = set()  # Links can form a loop.
 
     def walk(folder: StrPath) -> Iterator[str]:
         visited.add(os.path.realpath(folder))
-        for entry in _entries(folder):
+        try:
+            entries = _entries(folder)
+        except OSError as error:
+            if on_error is None:
+                raise
+            return on_error(error)
+        for entry in entries:
             if _is_image(entry):
                 yield entry.path
             elif entry.is_dir() and os.path.realpath(entry) not in visited:
@@ -85,6 +96,11 @@ def find_images(folder: StrPath) -> Iterator[str]:
 def find_test_folder(data: StrPath) -> Path:
     """Return `data/test` or else `data/val` if it is a folder of class folders, or else `data`."""
     return _find_split(data, "test", "val")
+
+
+def find_validation_folder(data: StrPath) -> Path:
+    """Return `data/val` if it is a folder of class folders, or else `data`."""
+    return _find_split(data, "val")
 
 
 def find_training_folder(data: StrPath) -> Path:

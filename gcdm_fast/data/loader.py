@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -19,6 +19,7 @@ _MAX_WORKERS = 256
 _SMALLEST_THREADED_SIDE = 96
 
 Batch = TypeVar("Batch")
+Key = TypeVar("Key")
 
 
 class ImageLoader:
@@ -46,15 +47,9 @@ class ImageLoader:
         self.dataset = dataset
         self.preprocessing = preprocessing
         self.device = torch.device(device)
-        if batch_size is None:
-            batch_size = _default_batch_size(preprocessing, self.device)
-        if workers is None:
-            threaded = max(preprocessing.image_size) >= _SMALLEST_THREADED_SIDE
-            workers = min(8, torch.get_num_threads()) if threaded else 0
-        if not 0 <= workers <= _MAX_WORKERS:
-            raise ValueError(f"workers must be from 0 to {_MAX_WORKERS}, got {workers!r}")
-        self.batch_size = fields.integer("batch_size", batch_size, 1_000_000)
-        self.workers = workers
+        self.batch_size, self.workers = batch_size_and_workers(
+            preprocessing, self.device, batch_size, workers
+        )
 
     def __len__(self) -> int:
         return math.ceil(len(self.dataset) / self.batch_size)
@@ -74,16 +69,30 @@ class ImageLoader:
         return torch.from_numpy(pixels).permute(0, 3, 1, 2), torch.tensor(self.dataset.labels[rows])
 
 
-def read_ahead(read: Callable[[int], Batch], numbers: range, workers: int) -> Iterator[Batch]:
-    """`map(read, numbers)`, with `workers` threads working ahead of the caller."""
+def batch_size_and_workers(
+    preprocessing: Preprocessing, device: torch.device, batch_size: int | None, workers: int | None
+) -> tuple[int, int]:
+    """Check the two, and fill in their defaults."""
+    if batch_size is None:
+        batch_size = _default_batch_size(preprocessing, device)
+    if workers is None:
+        threaded = max(preprocessing.image_size) >= _SMALLEST_THREADED_SIDE
+        workers = min(8, torch.get_num_threads()) if threaded else 0
+    if not 0 <= workers <= _MAX_WORKERS:
+        raise ValueError(f"workers must be from 0 to {_MAX_WORKERS}, got {workers!r}")
+    return fields.integer("batch_size", batch_size, 1_000_000), workers
+
+
+def read_ahead(read: Callable[[Key], Batch], keys: Iterable[Key], workers: int) -> Iterator[Batch]:
+    """`map(read, keys)`, with `workers` threads working ahead of the caller."""
     if not workers:
-        yield from map(read, numbers)
+        yield from map(read, keys)
         return
     # Pillow decodes and resizes without the GIL, so threads need no fork or shared memory.
     pending: deque[Future[Batch]] = deque()
     with ThreadPoolExecutor(workers) as pool:
-        for number in numbers:
-            pending.append(pool.submit(read, number))
+        for key in keys:
+            pending.append(pool.submit(read, key))
             if len(pending) > workers:
                 yield pending.popleft().result()
         while pending:

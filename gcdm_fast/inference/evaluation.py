@@ -1,14 +1,16 @@
-"""Accuracy by exit, with and without fusion."""
+"""Accuracy by exit and by budget, with and without fusion."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from gcdm_fast.inference.folding import inference_copy
-from gcdm_fast.models import MultiExitModel
+from gcdm_fast.inference.curve import BudgetPoint, budget_curve
+from gcdm_fast.inference.outcomes import Loader, Outcomes, labelled_logits
+from gcdm_fast.inference.runtimes import Runtimes
+from gcdm_fast.models import MultiExitModel, count_macs
 from gcdm_fast.ops import fuse
+from gcdm_fast.ops.decision import Score
 
 
 @dataclass(frozen=True)
@@ -25,44 +27,56 @@ class Evaluation:
     fused_top5: list[float]
 
 
-def evaluate(model: MultiExitModel, loader: Iterable[tuple[Tensor, Tensor]]) -> Evaluation:
-    """Score (images, labels) batches on the model's device, in constant memory.
+@dataclass(frozen=True)
+class CurveEvaluation(Evaluation):
+    """With the budget curves too: each exit deciding alone, and fused."""
 
-    The model is left as it was. Of tied classes the lowest index wins, and an answer with a NaN
-    counts as wrong.
+    plain_curve: list[BudgetPoint]
+    fused_curve: list[BudgetPoint]
+
+
+def evaluate(
+    model: MultiExitModel,
+    loader: Loader,
+    *,
+    curve: bool = False,
+    held_out: Loader | None = None,
+    score: Score = "margin",
+) -> Evaluation:
+    """Score (images, labels) batches on the model's device. The model is left as it was.
+
+    Of tied classes the lowest index wins, and an answer with a NaN counts as wrong. With `curve`
+    or `held_out`, the result is a `CurveEvaluation`, whose curves `budget_curve` makes with this
+    `score`. They take ten bytes for each image and exit; all else runs in constant memory.
     """
-    if not isinstance(model, MultiExitModel):
-        raise TypeError(f"model must be a MultiExitModel (unwrapped), got {type(model).__name__}")
-    weight = next(model.parameters())
-    folded = inference_copy(model)
+    runtimes = Runtimes(model)
+    curve = curve or held_out is not None
     images_seen = 0
-    with torch.inference_mode():
-        hits = torch.zeros(4, model.num_exits, dtype=torch.int64, device=weight.device)
-        for images, labels in loader:
-            labels = _checked(labels, len(images), model.num_classes).to(weight.device)
-            dtype = weight.dtype if images.is_floating_point() else None
-            logits = folded(images.to(weight.device, dtype))
-            ranks = torch.stack([_rank(logits, labels), _rank(fuse(logits).evidence, labels)])
-            hits += torch.cat([ranks < 1, ranks < 5]).sum(dim=-1)
-            images_seen += len(labels)
-    if not images_seen:
-        raise ValueError("the loader gave no images")
-    percentages = ([100 * count / images_seen for count in row] for row in hits.tolist())
-    return Evaluation(images_seen, *percentages)
+    scored = []
+    hits = torch.zeros(4, model.num_exits, dtype=torch.int64, device=runtimes.device)
+    for logits, labels in labelled_logits(runtimes, loader):
+        ranks = torch.stack([_rank(logits, labels), _rank(fuse(logits).evidence, labels)])
+        hits += torch.cat([ranks < 1, ranks < 5]).sum(dim=-1)
+        images_seen += len(labels)
+        if curve:
+            scored.append(_plain_and_fused(logits, labels, score))
+    percentages = [[100 * count / images_seen for count in row] for row in hits.tolist()]
+    result = Evaluation(images_seen, *percentages)
+    if not curve:
+        return result
+    batches = () if held_out is None else labelled_logits(runtimes, held_out)
+    fitting = [_plain_and_fused(*batch, score) for batch in batches]
+    macs = count_macs(model)
+
+    def curve_of(way: int) -> list[BudgetPoint]:
+        set_on = Outcomes.join([pair[way] for pair in fitting]) if fitting else None
+        return budget_curve(Outcomes.join([pair[way] for pair in scored]), macs, set_on)
+
+    return CurveEvaluation(**vars(result), plain_curve=curve_of(0), fused_curve=curve_of(1))
 
 
-def _checked(labels: Tensor, batch: int, classes: int) -> Tensor:
-    labels = torch.as_tensor(labels)
-    if labels.shape != (batch,) or labels.is_floating_point():
-        raise ValueError(
-            f"labels must be {batch} integers, one for each image; "
-            f"got {labels.dtype}, {list(labels.shape)}"
-        )
-    labels = labels.long()
-    outside = labels[(labels < 0) | (labels >= classes)]
-    if len(outside):
-        raise ValueError(f"got the label {int(outside[0])}, but the model has {classes} classes")
-    return labels
+def _plain_and_fused(logits: Tensor, labels: Tensor, score: Score) -> list[Outcomes]:
+    return [Outcomes.from_logits(logits, labels, score, fused=fused) for fused in (False, True)]
 
 
 def _rank(scores: Tensor, labels: Tensor) -> Tensor:

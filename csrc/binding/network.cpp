@@ -1,0 +1,127 @@
+#include "binding/network.h"
+
+#include <pybind11/stl.h>
+
+#include "binding/tensors.h"
+#include "network/network.h"
+
+namespace gcdm::binding {
+namespace {
+
+using namespace network;
+
+template <class T>
+T field(py::handle record, const char* name) {
+  return record.attr(name).cast<T>();
+}
+
+template <class T>
+T* data_of(py::handle tensor) {
+  return tensor.is_none() ? nullptr
+                          : reinterpret_cast<T*>(tensor.attr("data_ptr")().cast<uintptr_t>());
+}
+
+Place read_place(py::handle place) {
+  if (place.is_none()) return {kNowhere, 0, 0};
+  return {field<bool>(place, "kept") ? kKept : kScratch, field<int64_t>(place, "offset"),
+          field<int64_t>(place, "pixel_stride")};
+}
+
+Step read_step(py::handle step) {
+  const auto [pixels, taps] = field<std::pair<int, int>>(step.attr("sources"), "shape");
+  return {Kind{field<int>(step, "kind")},
+          read_place(step.attr("input")),
+          read_place(step.attr("output")),
+          read_place(step.attr("residual")),
+          field<int>(step, "in_channels"),
+          field<int>(step, "out_channels"),
+          pixels,
+          taps,
+          data_of<int32_t>(step.attr("sources")),
+          data_of<float>(step.attr("weights")),
+          field<int>(step, "panel_vectors"),
+          field<bool>(step, "relu"),
+          nullptr};
+}
+
+Program read_program(py::handle source) {
+  const auto [channels, height, width] = field<std::array<int, 3>>(source, "input_shape");
+  Program program{{},
+                  read_place(source.attr("input")),
+                  channels,
+                  height,
+                  width,
+                  field<int>(source, "classes"),
+                  field<int64_t>(source, "scratch_size"),
+                  field<int64_t>(source, "kept_size"),
+                  field<int>(source, "group_size")};
+  for (py::handle stage : source.attr("stages")) {
+    program.stages.push_back({{}, read_place(stage.attr("logits"))});
+    for (py::handle step : stage.attr("steps"))
+      program.stages.back().steps.push_back(read_step(step));
+  }
+  return program;
+}
+
+cpu::InstructionSet instruction_set(const std::string& name) {
+  for (const auto& set : cpu::instruction_sets()) {
+    if (set.name == name) return set;
+  }
+  throw std::invalid_argument("this processor has no " + name);
+}
+
+py::tuple run(Network& network, py::handle images, int first_stage, int end_stage, py::handle kept,
+              const std::vector<float>& thresholds, bool softmax_score, py::handle logits,
+              const std::array<py::handle, 4>& results, int threads) {
+  const Program& program = network.program();
+  const auto shape = field<std::array<int64_t, 4>>(images, "shape");
+  const auto strides = images.attr("stride")().cast<std::array<int64_t, 4>>();
+  const TensorReader& read = TensorReader::instance();
+  const int64_t samples = shape[0], stages = program.stages.size();
+  if (shape != std::array<int64_t, 4>{samples, program.channels, program.height, program.width} ||
+      samples < 1 || samples > kMaxSamples || read.dtype_of(images) != Dtype::kFloat32 ||
+      first_stage < 0 || first_stage >= end_stage || end_stage > stages ||
+      std::ssize(thresholds) < end_stage - 1 || (first_stage > 0 && kept.is_none())) {
+    throw std::invalid_argument("a compiled network got a request that it was not made for");
+  }
+  const Request request{data_of<float>(images),
+                        {strides[0], strides[1], strides[2], strides[3]},
+                        static_cast<int>(samples),
+                        first_stage,
+                        end_stage,
+                        read.dense<float>(kept, samples * program.kept_size),
+                        thresholds.data(),
+                        softmax_score,
+                        read.dense<float>(logits, stages * samples * program.classes),
+                        read.dense<int64_t>(results[0], samples),
+                        read.dense<float>(results[1], samples),
+                        read.dense<float>(results[2], samples),
+                        read.dense<int64_t>(results[3], samples)};
+  Profile profile;
+  {
+    const py::gil_scoped_release released;
+    profile = network.run(request, threads);
+  }
+  return py::make_tuple(profile.samples_by_stage, profile.decision_seconds);
+}
+
+}  // namespace
+
+void bind_network(py::module_& module) {
+  module.def("panel_shape", [](const std::string& name) {
+    const StepKernels& steps = *instruction_set(name).steps;
+    return std::pair(steps.lanes, steps.max_panel_vectors);
+  });
+  module.def("prefer_huge_pages", [](py::handle tensor) {
+    cpu::prefer_huge_pages(data_of<char>(tensor), field<int64_t>(tensor, "nbytes"));
+  });
+  py::class_<Network>(module, "Network")
+      // The program's tensors are read in place.
+      .def(py::init([](py::handle program, const std::string& name) {
+             return std::make_unique<Network>(read_program(program), instruction_set(name));
+           }),
+           py::keep_alive<1, 2>())
+      .def("run", &run);
+}
+
+}  // namespace gcdm::binding

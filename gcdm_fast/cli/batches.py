@@ -1,0 +1,32 @@
+"""Batches for a command to go through, behind a progress bar."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.progress import track
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from gcdm_fast.data import LabelledImages
+    from gcdm_fast.models import MultiExitModel
+
+
+def tracked_batches(
+    description: str,
+    dataset: "LabelledImages",
+    model: "MultiExitModel",
+    batch_size: int | None,
+    workers: int | None,
+) -> "Iterable[tuple[Tensor, Tensor]]":
+    from gcdm_fast.data import ImageLoader
+
+    device = next(model.parameters()).device
+    loader = ImageLoader(
+        dataset, model.preprocessing, batch_size=batch_size, workers=workers, device=device
+    )
+    stderr = Console(stderr=True)
+    return track(
+        loader, description, console=stderr, transient=True, disable=not stderr.is_terminal
+    )

@@ -1,0 +1,111 @@
+"""The `calibrate` command."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, cast
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from gcdm_fast.cli import options
+from gcdm_fast.cli.batches import tracked_batches
+from gcdm_fast.cli.errors import printable
+
+if TYPE_CHECKING:
+    from gcdm_fast.data import LabelledImages
+    from gcdm_fast.inference import ExitPolicy
+    from gcdm_fast.inference.calibration import Method
+    from gcdm_fast.models import MultiExitModel
+    from gcdm_fast.ops.decision import Score
+
+
+def calibrate(
+    checkpoint: options.Checkpoint,
+    data: options.Data,
+    out: Annotated[Path, typer.Option(help="The policy file to write.")],
+    budget: Annotated[
+        float | None, typer.Option(help="Mean MACs, as a share of the full model's, such as 0.5.")
+    ] = None,
+    max_accuracy_drop: Annotated[
+        float | None, typer.Option(help="Top-1 that may be lost: 0.005 is half a point.")
+    ] = None,
+    confidence: Annotated[float, typer.Option(help="That the drop holds on new images.")] = 0.95,
+    method: Annotated[str, typer.Option(help="geometric or search.")] = "geometric",
+    score: options.Score = "margin",
+    all_images: Annotated[
+        bool,
+        typer.Option(
+            "--all-images",
+            help="Use DATA as it is, not the validation split that training recorded.",
+        ),
+    ] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --out.")] = False,
+    root: options.Root = None,
+    as_json: options.AsJson = False,
+    device: options.Device = None,
+    batch_size: options.BatchSize = None,
+    workers: options.Workers = None,
+    classes: options.Classes = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+) -> None:
+    """Set exit thresholds on held-out images, for a budget or for an accuracy."""
+    if (budget is None) == (max_accuracy_drop is None):
+        raise ValueError("give either --budget or --max-accuracy-drop")
+    if out.is_dir():
+        raise ValueError(f"{out} is a folder; --out names the policy file")
+    if out.exists() and not overwrite:
+        raise ValueError(f"{out} exists; choose another --out, or add --overwrite")
+    from gcdm_fast import inference
+
+    model = options.open_model(checkpoint, options.resolve_device(device), classes, mean, std)
+    dataset = _held_out_images(data, root, model, all_images)
+    policy = inference.calibrate(
+        model,
+        tracked_batches("Calibrating", dataset, model, batch_size, workers),
+        budget=budget,
+        max_accuracy_drop=max_accuracy_drop,
+        confidence=confidence,
+        method=cast("Method", method),
+        score=cast("Score", score),
+    )
+    inference.save_policy(policy, out)
+    if as_json:
+        typer.echo(json.dumps(policy.as_json()))
+    else:
+        _show(policy, printable(dataset.source), printable(str(out)))
+
+
+def _held_out_images(
+    data: str, root: Path | None, model: "MultiExitModel", all_images: bool
+) -> "LabelledImages":
+    from gcdm_fast.data import SplitRecord, open_test_set, open_validation_set
+    from gcdm_fast.data.folders import find_validation_folder
+
+    if all_images or SplitRecord.stored_in(model.metadata) is None:
+        # The test images are better left for testing.
+        return open_test_set(data if root else find_validation_folder(data), model, root=root)
+    try:
+        return open_validation_set(data, model, root=root)
+    except ValueError as error:
+        raise ValueError(f"{error}. To calibrate on other images, add --all-images") from error
+
+
+def _show(policy: "ExitPolicy", source: str, out: str) -> None:
+    result = policy.calibration
+    assert result is not None
+    table = Table()
+    for title in ("Exit", "Threshold", "Leaving (%)"):
+        table.add_column(title, justify="right")
+    thresholds = [f"{threshold:.4g}" for threshold in policy.thresholds]
+    for number, row in enumerate(zip([*thresholds, ""], result.exit_shares, strict=True), 1):
+        table.add_row(str(number), row[0], f"{100 * row[1]:.1f}")
+    typer.echo(f"{result.images:,} images from {source}")
+    Console().print(table)
+    typer.echo(
+        f"{result.macs:.1%} of the MACs; top-1 {result.accuracy:.2%} on these images, "
+        f"against {result.full_accuracy:.2%} at full depth. Wrote {out}"
+    )
+    if result.max_accuracy_drop is not None and result.exit_shares[-1] == 1:
+        typer.echo("No early exit could be shown to keep that accuracy. More images would help.")

@@ -1,0 +1,5 @@
+"""Compiles a convolutional model for the extension's own CPU kernels.
+
+`capture` records the model as a `graph`, `schedule` simplifies it and shares it out among the
+stages, `memory` gives each feature a place, and `program` packs all that for C++.
+"""

@@ -1,0 +1,62 @@
+import timm
+import torch
+from torchvision import models
+
+import gcdm_fast as gf
+from gcdm_fast.inference import Outcomes, fingerprint
+from gcdm_fast.models import with_collaboration
+from tests.models.helpers import small_model
+
+
+def attached(backbone, exits, **options):
+    return gf.attach_exits(backbone, exits, 7, image_size=32, **options).eval()
+
+
+def seeded(make):
+    return lambda: (torch.manual_seed(0), make())[1]
+
+
+CONVOLUTIONAL = {
+    "msdnet": lambda: small_model("msdnet"),
+    "ranet": lambda: small_model("ranet"),
+    "odd msdnet": lambda: small_model("msdnet", image_size=(33, 48), in_channels=1),
+    "odd ranet": lambda: small_model("ranet", image_size=(57, 45), stem="imagenet"),
+    "collaborating": seeded(lambda: with_collaboration(small_model("ranet")).eval()),
+    "torchvision resnet": seeded(lambda: attached(models.resnet18(), ["layer1", "layer2"])),
+    "timm resnet": seeded(lambda: attached(timm.create_model("resnet18"), ["layer2", "layer4"])),
+}
+
+
+def transformer():
+    torch.manual_seed(0)
+    options = {"img_size": 32, "depth": 3}
+    backbone = timm.create_model("vit_tiny_patch16_224", **options)
+    return attached(backbone, ["blocks.0", "blocks.1", "blocks.2"], backbone_options=options)
+
+
+def policy_of(model, thresholds, score="margin"):
+    return gf.ExitPolicy(thresholds=list(thresholds), score=score, model=fingerprint(model))
+
+
+def spreading_policy(model, images, score="margin"):
+    """A policy under which about as many of these images leave at each exit."""
+    labels = torch.zeros(len(images), dtype=torch.int64)
+    macs = gf.count_macs(model)
+    budget = sum(macs) / len(macs) / macs[-1]
+    return gf.calibrate(model, [(images, labels)], budget=budget, score=score)
+
+
+@torch.no_grad()
+def simulate(model, images, policy):
+    """The answers from a full-depth run of the model itself."""
+    logits = model(images)
+    outcomes = Outcomes.from_logits(logits, torch.zeros(len(images)), policy.score)
+    exits = torch.from_numpy(outcomes.exits(policy.thresholds)).to(images.device)
+    fields = (field.gather(0, exits[None])[0] for field in gf.decide(logits, policy.score))
+    return gf.Prediction(*fields, exits)
+
+
+def assert_same_answers(actual, expected):
+    torch.testing.assert_close(
+        tuple(actual), tuple(expected), check_device=False, rtol=2e-3, atol=1e-4
+    )
