@@ -18,6 +18,8 @@ def pytest_addoption(parser):
     group = parser.getgroup("gcdm_fast")
     group.addoption("--threads", type=int, help="torch's thread count")
     group.addoption("--scores", type=Path, help="write the results and the hardware to this JSON")
+    group.addoption("--checkpoint", type=Path, action="append", default=[], help="a trained model")
+    group.addoption("--test-data", help="the test images of every --checkpoint")
     group.addoption(
         "--images", type=int, default=256, help="images for the fusion overhead; the paper: 50000"
     )
@@ -29,6 +31,12 @@ def pytest_configure(config):
     config.option.benchmark_quiet = True
     if threads := config.getoption("--threads"):
         torch.set_num_threads(threads)
+
+
+def pytest_generate_tests(metafunc):
+    if "checkpoint" in metafunc.fixturenames:
+        paths = metafunc.config.getoption("--checkpoint")
+        metafunc.parametrize("checkpoint", paths, ids=[path.name for path in paths], scope="module")
 
 
 @pytest.fixture

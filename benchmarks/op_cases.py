@@ -35,9 +35,9 @@ class OpCase:
 
     def call(self, function, shape, dtype):
         """`function` on seeded inputs, with its backward pass if the case has one."""
-        generator = torch.Generator().manual_seed(0)
-        logits = (3 * torch.randn(shape, generator=generator)).to(DEVICE, dtype)
-        target = torch.randint(shape[2], shape[1:2], generator=generator).to(DEVICE)
+        torch.manual_seed(0)
+        logits = (3 * torch.randn(shape, device=DEVICE)).to(dtype)
+        target = torch.randint(shape[2], shape[1:2], device=DEVICE)
         inputs = (logits, target) if self.takes_target else (logits,)
         if not self.backward:
             return partial(function, *inputs)
@@ -53,10 +53,14 @@ class OpCase:
     def plain_peer(self):
         return partial(self.peer, softplus=fastest_softplus(compiled=False))
 
-    def compiled_peer(self):
+    def peers(self):
+        # Nothing compiled for another shape may count towards the limit on recompiling.
         torch.compiler.reset()
         peer = partial(self.peer, softplus=fastest_softplus(compiled=True))
-        return torch.compile(peer, dynamic=False, fullgraph=True)
+        return {
+            "plain": self.plain_peer(),
+            "compiled": torch.compile(peer, dynamic=False, fullgraph=True),
+        }
 
 
 CASES = {
@@ -70,8 +74,9 @@ CASES = {
 
 @cache
 def fastest_softplus(compiled):
-    logits = 3 * torch.randn(256, 1000, device=DEVICE)
-    prepare = torch.compile if compiled else lambda form: form
+    """Timed inside the fusion, since on its own torch's softplus does not always show its cost."""
+    logits = 3 * torch.randn(10, 64, 100, device=DEVICE)
+    fuse = torch.compile(peers.fuse, dynamic=False) if compiled else peers.fuse
     forms = peers.SOFTPLUS_FORMS
-    times = take_turns({name: partial(prepare(form), logits) for name, form in forms.items()})
+    times = take_turns({name: partial(fuse, logits, form) for name, form in forms.items()})
     return forms[min(times, key=times.get)]

@@ -59,7 +59,7 @@ class Scoreboard:
             tables.append(Table("Case", "Result", "Target", "", "Details", title=name))
             for score in scores:
                 verdict = "MISSED" if score.missed else "met" if score.target else ""
-                result = f"{score.value:.3g}{score.unit}"
+                result = format(score.value, ".4g" if score.value < 1000 else ",.0f") + score.unit
                 cells = (score.case, result, score.target, verdict, score.detail)
                 tables[-1].add_row(*map(Text, cells))
         return tables

@@ -1,5 +1,6 @@
 """Each op through its public function, against the fastest of plain and compiled PyTorch."""
 
+import math
 from functools import partial
 
 import pytest
@@ -24,9 +25,13 @@ def compare(race, record, title, case, shape, dtype, peers, mean_target=None):
     calls = {name: case.call(f, shape, DTYPES[dtype]) for name, f in (ours | peers).items()}
     modes = {"": calls}
     if ON_GPU:
-        modes[", in a CUDA graph"] = {name: graphed(call) for name, call in calls.items()}
+        # With one small call to a graph, only the replay's own cost would show.
+        repeats = 20 if math.prod(shape) < 10**7 else 1
+        graphs = {name: graphed(call, repeats) for name, call in calls.items()}
+        modes[", in a CUDA graph"] = graphs
     times = race({(mode, name): call for mode in modes for name, call in modes[mode].items()})
     for mode in modes:
+        calls_per_turn = repeats if mode else 1
         fastest = min(times[mode, name] for name in peers)
         for backend in BACKENDS:
             shown = {"ours": backend} | {name: name for name in peers}
@@ -36,12 +41,10 @@ def compare(race, record, title, case, shape, dtype, peers, mean_target=None):
                 fastest / times[mode, backend],
                 at_least=2,
                 mean_at_least=None if ON_GPU else mean_target,
-                detail=", ".join(f"{k} {duration(times[mode, v])}" for k, v in shown.items()),
+                detail=", ".join(
+                    f"{k} {duration(times[mode, v] / calls_per_turn)}" for k, v in shown.items()
+                ),
             )
-
-
-def torch_peers(case):
-    return {"plain": case.plain_peer(), "compiled": case.compiled_peer()}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -49,14 +52,14 @@ def torch_peers(case):
 @pytest.mark.parametrize("op", CASES)
 def test_grid(race, record, op, shape, dtype):
     case = CASES[op]
-    compare(race, record, op, case, shape, dtype, torch_peers(case), case.mean_target)
+    compare(race, record, op, case, shape, dtype, case.peers(), case.mean_target)
 
 
 @pytest.mark.parametrize("shape", OFF_GRID, ids=shape_id)
 @pytest.mark.parametrize("op", CASES)
 def test_untuned_shapes(race, record, op, shape):
     case = CASES[op]
-    compare(race, record, f"{op}, off the grid", case, shape, "float32", torch_peers(case))
+    compare(race, record, f"{op}, off the grid", case, shape, "float32", case.peers())
 
 
 @needs_gpu

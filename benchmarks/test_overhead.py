@@ -12,7 +12,7 @@ from scipy import stats
 import gcdm_fast as gf
 from benchmarks.op_cases import CASES
 from benchmarks.scoreboard import duration
-from benchmarks.timing import DEVICE, seconds_per_call, synchronize
+from benchmarks.timing import DEVICE, synchronize, take_turns
 
 TARGET_PERCENT = 0.03
 FEWEST_ROUNDS = 3
@@ -49,7 +49,7 @@ def test_fusion_overhead(request, measure, record, preset, batch):
     images = torch.randn(batch, *model.input_shape, device=DEVICE)
     logits = model(images)
     fusions = {"ours": gf.fuse, "plain PyTorch": CASES["fuse"].plain_peer()}
-    warm = {name: seconds_per_call(partial(f, logits), 200) for name, f in fusions.items()}
+    warm = take_turns({name: partial(fusion, logits) for name, fusion in fusions.items()})
     rounds = max(FEWEST_ROUNDS, math.ceil(request.config.getoption("--images") / batch))
     results = measure(paired_passes, model, images, {"none": lambda _: None, **fusions}, rounds)
 
@@ -59,16 +59,21 @@ def test_fusion_overhead(request, measure, record, preset, batch):
         totals, own = zip(*results[name], strict=True)
         own = statistics.median(own) - statistics.median(clock)
         low, high = stats.ttest_rel(totals, alone).confidence_interval(0.95)
+        case = f"{preset}, batch {batch}, {name}"
+        target = {"unit": "%", "at_most": TARGET_PERCENT if name == "ours" else None}
+        for caches, seconds in (("warm caches", warm[name]), ("the model's caches", own)):
+            record(
+                f"Fusion's own time over the forward pass, with {caches}",
+                case,
+                100 * seconds / forward,
+                detail=f"{duration(seconds)} of {duration(forward)}",
+                **target,
+            )
         record(
-            "Fusion's own time, as a share of the forward pass",
-            f"{preset}, batch {batch}, {name}",
-            100 * own / forward,
+            "Fusion's paired end-to-end difference",
+            case,
+            50 * (low + high) / forward,
             unit="%",
-            at_most=TARGET_PERCENT if name == "ours" else None,
-            detail=(
-                f"{duration(own)} of {duration(forward)}; with warm caches "
-                f"{100 * warm[name] / forward:.3f}%; end to end "
-                f"{50 * (low + high) / forward:+.2f}% +- {50 * (high - low) / forward:.2f} "
-                f"(95%, {rounds * batch} images)"
-            ),
+            detail=f"95% interval {100 * low / forward:+.2f}% to {100 * high / forward:+.2f}%, "
+            f"{rounds * batch} images",
         )

@@ -40,8 +40,8 @@ def take_turns(
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def graphed(call: Call) -> Call:
-    """Capture a call in a CUDA graph, and return its replay."""
+def graphed(call: Call, repeats: int = 1) -> Call:
+    """Capture a call, `repeats` times over, in a CUDA graph, and return its replay."""
     warm_up = torch.cuda.Stream()
     warm_up.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(warm_up):
@@ -50,5 +50,6 @@ def graphed(call: Call) -> Call:
     torch.cuda.current_stream().wait_stream(warm_up)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        call()
+        for _ in range(repeats):
+            call()
     return graph.replay
