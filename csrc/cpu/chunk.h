@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cpu/simd.h"
-#include "rows/skeleton.h"
 
 namespace gcdm {
 namespace {
@@ -11,7 +10,14 @@ struct Buffer {
   float* data;
 };
 
-template <bool kFull>
+// Rows to prefetch, with all that can be worked out before the loop.
+struct Upcoming {
+  uintptr_t start;
+  int64_t sample_bytes, class_bytes;
+};
+
+// Without kGathers, every class stride is 0 or 1. The mere presence of the gather slows a loop.
+template <bool kFull, bool kGathers>
 struct Chunk {
   using Values = Floats;
   int64_t sample;  // within the group
@@ -30,8 +36,10 @@ struct Chunk {
   GCDM_INLINE void store(Buffer buffer, Floats values) const { *address(buffer) = values; }
 
   GCDM_INLINE Floats load(Rows rows) const {
-    if (rows.class_stride != 1) [[unlikely]]
-      return gather(rows);
+    if (kGathers && rows.class_stride != 1) return gather(rows);
+    if (rows.class_stride == 0) [[unlikely]] {
+      return Floats{} + load_element(rows.data, rows.dtype, sample * rows.sample_stride);
+    }
     if (rows.dtype == Dtype::kFloat32) return read<Floats>(address(rows, 4));
     return widen(read<Halves>(address(rows, 2)), rows.dtype);
   }
@@ -42,11 +50,10 @@ struct Chunk {
     write(address(rows, 2), narrow(values, rows.dtype));
   }
 
-  GCDM_INLINE void prefetch(Rows rows) const {
-    if (rows.data) __builtin_prefetch(address(rows, item_size(rows.dtype)), 0, 2);
+  GCDM_INLINE void prefetch(Upcoming rows) const {
+    const uintptr_t line = rows.start + sample * rows.sample_bytes + first * rows.class_bytes;
+    __builtin_prefetch(reinterpret_cast<const char*>(line), 0, 2);
   }
-
-  GCDM_INLINE void prefetch(Written output) const { prefetch(output.rows); }
 
  private:
   GCDM_INLINE Floats* address(Buffer buffer) const {
@@ -54,8 +61,7 @@ struct Chunk {
   }
 
   GCDM_INLINE char* address(Rows rows, int item_bytes) const {
-    const int64_t offset = (sample * rows.sample_stride + first) * item_bytes;
-    return reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(rows.data) + offset);
+    return rows.data + (sample * rows.sample_stride + first) * item_bytes;
   }
 
   template <class Vector>
@@ -72,7 +78,6 @@ struct Chunk {
 
   GCDM_INLINE Floats gather(Rows rows) const {
     const int64_t start = sample * rows.sample_stride + first * rows.class_stride;
-    if (rows.class_stride == 0) return Floats{} + load_element(rows.data, rows.dtype, start);
     Floats values{};
 #pragma GCC unroll 1
     for (int lane = 0; lane < count; ++lane) {

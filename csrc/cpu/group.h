@@ -16,7 +16,11 @@ GCDM_INLINE Floats logarithm(Floats x) {
   return select(x > 0.0f, value, x - INFINITY);
 }
 
+template <bool kGathers>
 class SimdGroup {
+  using Whole = Chunk<true, kGathers>;
+  using Partial = Chunk<false, kGathers>;
+
  public:
   using Values = Floats;
   using Scalar = Floats;
@@ -58,9 +62,9 @@ class SimdGroup {
 
   template <class Body, class... Hints>
   GCDM_INLINE void each(Body plain_body, Hints... hints) const {
-    const auto body = with_prefetch(plain_body, hints...);
+    const auto body = with_prefetch(plain_body, upcoming(hints)...);
     for (int sample = 0; sample < samples_; ++sample) {
-      Chunk<true> chunk = first_chunk(sample);
+      Whole chunk = first_chunk(sample);
       for (; chunk.first < whole_; advance(chunk)) body(chunk);
       if (rest_) body(last_chunk(chunk));
     }
@@ -68,8 +72,8 @@ class SimdGroup {
 
   template <class Body, class... Hints>
   GCDM_INLINE auto reduce(Body plain_body, Hints... hints) const {
-    const auto body = with_prefetch(plain_body, hints...);
-    using Result = decltype(body(Chunk<true>{}));
+    const auto body = with_prefetch(plain_body, upcoming(hints)...);
+    using Result = decltype(body(Whole{}));
     Floats totals[Result::kCount][kWidth];
     for (int sample = 0; sample < samples_; ++sample) {
       const Result total = reduce_row<Result>(body, first_chunk(sample));
@@ -98,6 +102,15 @@ class SimdGroup {
  private:
   static constexpr int kBlock = 64 * kWidth;
 
+  // Absent rows stand for one line that is in the cache anyway, so that the loop has no branch.
+  GCDM_INLINE Upcoming upcoming(Rows rows) const {
+    const int64_t bytes = rows.data ? item_size(rows.dtype) : 0;
+    const void* start = rows.data ? rows.data : static_cast<void*>(scratch_);
+    return {reinterpret_cast<uintptr_t>(start), rows.sample_stride * bytes, bytes};
+  }
+
+  GCDM_INLINE Upcoming upcoming(Written output) const { return upcoming(output.rows); }
+
   // A line at a time, among the arithmetic: all at once, the requests would queue up.
   template <class Body, class... Hints>
   static GCDM_INLINE auto with_prefetch(Body body, Hints... hints) {
@@ -107,21 +120,21 @@ class SimdGroup {
     };
   }
 
-  GCDM_INLINE Chunk<true> first_chunk(int sample) const {
+  GCDM_INLINE Whole first_chunk(int sample) const {
     return {sample, sample * row_size_, 0, kWidth, lane_indices()};
   }
 
-  static GCDM_INLINE void advance(Chunk<true>& chunk) {
+  static GCDM_INLINE void advance(Whole& chunk) {
     chunk.first += kWidth;
     chunk.indices += static_cast<float>(kWidth);
   }
 
-  GCDM_INLINE Chunk<false> last_chunk(const Chunk<true>& past_whole) const {
+  GCDM_INLINE Partial last_chunk(const Whole& past_whole) const {
     return {past_whole.sample, past_whole.buffer_row, whole_, rest_, past_whole.indices};
   }
 
   template <class Result, class Body>
-  GCDM_INLINE Result reduce_row(Body& body, Chunk<true> chunk) const {
+  GCDM_INLINE Result reduce_row(Body& body, Whole chunk) const {
     Result total = identity<Result>();
     // Summing block by block keeps the rounding error of a long row small.
     while (chunk.first < whole_) {

@@ -6,14 +6,21 @@
 namespace gcdm::cpu {
 namespace {
 
-template <class SomeJob>
+template <bool kGathers, class SomeJob>
 __attribute__((flatten, noinline)) void run_samples(const SomeJob* __restrict job, Slice slice) {
-  SimdGroup group(job->shape(), slice.scratch);
+  SimdGroup<kGathers> group(job->shape(), slice.scratch);
   const int capacity = group.capacity(kScratchFloats);
   for (int64_t sample = slice.begin; sample < slice.end; sample += capacity) {
     group.hold(sample + capacity < slice.end ? capacity : slice.end - sample);
     job->run(group, sample);
   }
+}
+
+template <class SomeJob>
+void run_job(const SomeJob* job, Slice slice) {
+  bool gathers = false;
+  job->visit_tensors([&](const auto& tensor) { gathers = gathers || tensor.class_stride > 1; });
+  gathers ? run_samples<true>(job, slice) : run_samples<false>(job, slice);
 }
 
 }  // namespace
@@ -23,9 +30,9 @@ void GCDM_RUNNER(AnyJob any_job, Slice slice) {
       [&]<class SomeJob>(const SomeJob* job) {
         if constexpr (SomeJob::kFlushSubnormals) {
           [[maybe_unused]] const SubnormalsFlushed flushed;
-          run_samples(job, slice);
+          run_job(job, slice);
         } else {
-          run_samples(job, slice);
+          run_job(job, slice);
         }
       },
       any_job);
