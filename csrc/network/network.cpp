@@ -66,11 +66,11 @@ class Network::Worker {
 #pragma omp barrier
       }
     };
-    if (stage_ == 0) {
-      load_images(share);
-      wait_for_team();
-    }
-    for (const Step& step : program_.stages[stage_].steps) {
+    const std::vector<Step>& steps = program_.stages[stage_].steps;
+    if (stage_ == 0) load_images(share);
+    // Even in a stage with no steps, all must have read this worker before one moves it on.
+    wait_for_team();
+    for (const Step& step : steps) {
       instructions_.steps->run(step, share);
       wait_for_team();
     }

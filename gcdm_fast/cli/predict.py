@@ -21,7 +21,10 @@ _WIDEST_NAME = 40
 
 def predict(
     checkpoint: options.Checkpoint,
-    paths: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],
+    # Unchecked here, where one unreadable path would stop them all.
+    paths: Annotated[
+        list[Path], typer.Argument(readable=False, help="Image files, or folders of them.")
+    ],
     policy: options.Policy = None,
     as_json: options.AsJson = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV instead of a table.")] = False,

@@ -134,4 +134,7 @@ def _entries(folder: StrPath) -> list[os.DirEntry[str]]:
 
 
 def _is_image(entry: os.DirEntry[str]) -> bool:
-    return entry.name[entry.name.rfind(".") :].lower() in IMAGE_SUFFIXES and not entry.is_dir()
+    if entry.name[entry.name.rfind(".") :].lower() not in IMAGE_SUFFIXES:
+        return False
+    # Opening a pipe would wait for ever. A broken link is kept, so that it gets reported.
+    return not entry.is_dir() and (entry.is_file() or entry.is_symlink())

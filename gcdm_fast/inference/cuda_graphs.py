@@ -2,6 +2,7 @@
 
 import bisect
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -15,6 +16,10 @@ from gcdm_fast.models.staged import Features
 
 # A batch is padded to the next of these. Past the last, launches no longer matter.
 BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+# Graphs are never freed, so further image sizes run without.
+_MOST_GRAPHS_PER_STAGE = 4 * len(BATCH_SIZES)
+# Torch allows a process one capture at a time.
+_CAPTURE_LOCK = threading.Lock()
 
 
 class Captured(NamedTuple):
@@ -32,9 +37,12 @@ class GraphedStages:
 
     def __init__(self, stages: Sequence[StageCall]) -> None:
         self._stages = stages
-        self._captured: dict[Any, Captured] = {}
+        self._captured: list[dict[Any, Captured]] = [{} for _ in stages]
+        self._uncapturable: set[int] = set()
         self._lock = threading.Lock()
+        # Only captures on one stream can share a pool.
         self._pool: Any = None
+        self._stream: torch.cuda.Stream | None = None
 
     @contextmanager
     def borrow(self, device: torch.device) -> Iterator[list[StageCall]]:
@@ -44,20 +52,31 @@ class GraphedStages:
 
     def _run(self, index: int, features: Features) -> tuple[Features, Tensor]:
         count = len(features[0])
-        if count > BATCH_SIZES[-1]:
+        captured = self._graph(index, features) if count <= BATCH_SIZES[-1] else None
+        if captured is None:
             return self._stages[index](features)
-        size = BATCH_SIZES[bisect.bisect_left(BATCH_SIZES, count)]
-        key = index, size, *(feature.shape[1:] for feature in features)
-        if key not in self._captured:
-            # Tensors made in inference mode could not be written by a later call outside it.
-            with torch.inference_mode(False), torch.no_grad():
-                inputs = tuple(_padded_like(feature, size) for feature in features)
-                self._captured[key] = self._capture(self._stages[index], inputs)
-        captured = self._captured[key]
         for padded, feature in zip(captured.inputs, features, strict=True):
             padded[:count].copy_(feature)
         captured.replay()
         return tuple(feature[:count] for feature in captured.features), captured.logits[:count]
+
+    def _graph(self, index: int, features: Features) -> Captured | None:
+        graphs = self._captured[index]
+        size = BATCH_SIZES[bisect.bisect_left(BATCH_SIZES, len(features[0]))]
+        key = size, *(feature.shape[1:] for feature in features)
+        if key in graphs or index in self._uncapturable or len(graphs) == _MOST_GRAPHS_PER_STAGE:
+            return graphs.get(key)
+        # Tensors made in inference mode could not be written by a later call outside it.
+        with _CAPTURE_LOCK, torch.inference_mode(False), torch.no_grad():
+            # Indexing keeps each feature's memory layout.
+            first = torch.zeros(size, dtype=torch.int64, device=features[0].device)
+            try:
+                graphs[key] = self._capture(self._stages[index], tuple(f[first] for f in features))
+            except RuntimeError as error:
+                warnings.warn(f"stage {index} runs without a CUDA graph: {error}", stacklevel=1)
+                self._uncapturable.add(index)
+                self._pool = None
+        return graphs.get(key)
 
     @contextmanager
     def _on(self, device: torch.device) -> Iterator[None]:
@@ -69,7 +88,8 @@ class GraphedStages:
                 torch.cuda.current_stream().synchronize()
 
     def _capture(self, stage: StageCall, inputs: Features) -> Captured:
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream = self._stream = self._stream or torch.cuda.Stream()
+        graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         # A first run loads kernels and chooses algorithms, which a capture cannot.
         with torch.cuda.stream(stream):
@@ -78,8 +98,3 @@ class GraphedStages:
             features, logits = stage(inputs)
         self._pool = graph.pool()
         return Captured(inputs, graph.replay, features, logits)
-
-
-def _padded_like(feature: Tensor, size: int) -> Tensor:
-    zeros = feature.new_zeros(size, *feature.shape[1:])
-    return zeros.contiguous(memory_format=torch.channels_last) if zeros.ndim == 4 else zeros

@@ -63,7 +63,7 @@ class EarlyExit:
         start = stage_start = time.perf_counter()
         for result in self._steps(images, thresholds):
             if not result.exit.is_cpu:
-                torch.accelerator.synchronize(result.exit.device)
+                torch.accelerator.current_stream(result.exit.device).synchronize()
             now = time.perf_counter()
             if now + (now - stage_start) > start + deadline:
                 break

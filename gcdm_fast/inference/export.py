@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from gcdm_fast.files import StrPath
+from gcdm_fast.inference.folding import frozen_copy
 from gcdm_fast.inference.policy import ExitPolicy, fingerprint, save_policy
-from gcdm_fast.inference.runtimes import frozen_copy
 from gcdm_fast.inference.thresholds import never
 from gcdm_fast.models import MultiExitModel
 from gcdm_fast.ops import decide_step

@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -52,7 +51,7 @@ def predict_files(
 def _files(paths: Iterable[StrPath]) -> Iterator[tuple[str, str | None]]:
     """Each path to read, or a folder with what is wrong with it."""
     for path in (os.fspath(given) for given in paths):
-        if not Path(path).is_dir():
+        if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a bad path)
             yield path, None
             continue
         problems: list[OSError] = []

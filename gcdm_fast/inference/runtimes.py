@@ -1,6 +1,5 @@
 """Chooses the fastest runtime that can run a model."""
 
-import copy
 import threading
 from functools import cached_property
 from typing import Literal
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from gcdm_fast import fields
 from gcdm_fast.inference.eager import TorchRuntime
+from gcdm_fast.inference.folding import frozen_copy
 from gcdm_fast.inference.native.graph import UnsupportedModelError
 from gcdm_fast.inference.native.runtime import NativeRuntime
 from gcdm_fast.inference.runtime import Runtime
@@ -19,12 +19,6 @@ RuntimeName = Literal["auto", "native", "torch"]
 
 # Each has its own packed copy of the weights.
 _SHAPES_KEPT = 4
-
-
-def frozen_copy(model: MultiExitModel) -> MultiExitModel:
-    if not isinstance(model, MultiExitModel):
-        raise TypeError(f"model must be a MultiExitModel (unwrapped), got {type(model).__name__}")
-    return copy.deepcopy(model).eval().requires_grad_(False)
 
 
 class Runtimes:
@@ -43,6 +37,10 @@ class Runtimes:
         self._is_plain_cpu = weight.is_cpu and self._dtype == weight.dtype == torch.float32
         self._lock = threading.Lock()
         self._by_shape: dict[tuple[int, ...], Runtime] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy, as for another process, compiles again."""
+        return Runtimes, (self.model, self._name, self._dtype)
 
     def for_shape(self, shape: tuple[int, ...]) -> Runtime:
         if runtime := self._by_shape.get(shape):

@@ -96,6 +96,7 @@ def test_unreadable_files_are_named_and_cost_no_other_result(model, tmp_path, mo
     (tmp_path / "data/val/[red]/broken.png").write_bytes(b"not an image")
     for folder in ("empty", "data/locked"):
         (tmp_path / folder).mkdir()
+    os.mkfifo("data/val/pipe.png")
     scandir = os.scandir
 
     def refusing(path):
@@ -104,10 +105,12 @@ def test_unreadable_files_are_named_and_cost_no_other_result(model, tmp_path, mo
         return scandir(path)
 
     monkeypatch.setattr(os, "scandir", refusing)
-    result = run("predict", "m.safetensors", "gone.png", "empty", "data", "--json", fails=True)
+    result = run(
+        "predict", "m.safetensors", "gone.png", "x" * 300, "empty", "data", "--json", fails=True
+    )
     rows = json.loads(result.stdout)
     failed = [row["path"] for row in rows if row["error"]]
-    assert failed == ["gone.png", "empty", "data/val/[red]/broken.png", "data/locked"]
+    assert failed == ["gone.png", "x" * 300, "empty", "data/val/[red]/broken.png", "data/locked"]
     assert all(path in result.stderr for path in failed)
     assert sum(row["label"] is not None for row in rows) == 18
 

@@ -1,4 +1,5 @@
 import math
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -197,6 +198,23 @@ def test_the_engine_keeps_its_own_weights_and_leaves_the_model_alone(make_engine
     for parameter in model.parameters():
         parameter.data.zero_()
     assert_same_answers(engine(images), before)
+
+
+def test_a_pickled_engine(case):
+    engine = pickle.loads(pickle.dumps(gf.EarlyExit(case.model, case.policy)))
+    assert_same_answers(engine(case.images), case.expected)
+
+
+def test_a_stage_that_cannot_be_captured_runs_without_a_graph(case):
+    class Uncapturable(ReplayedOnCpu):
+        def _capture(self, stage, inputs):
+            raise RuntimeError("it waits for the host")
+
+    engine = gf.EarlyExit(case.model, case.policy, runtime="torch")
+    runtime = engine._runtimes.for_shape(case.model.input_shape)
+    runtime.graphs = Uncapturable(list(runtime.model.stages))
+    with pytest.warns(UserWarning, match="without a CUDA graph: it waits"):
+        assert_same_answers(engine(case.images), case.expected)
 
 
 def test_bfloat16(case):

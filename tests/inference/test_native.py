@@ -10,35 +10,14 @@ from torch.nn import functional
 import gcdm_fast as gf
 from gcdm_fast.inference.native.graph import UnsupportedModelError
 from gcdm_fast.inference.native.runtime import NativeRuntime
-from gcdm_fast.models import Head, ModelConfig, MultiExitModel, Stage
+from gcdm_fast.models import Stage
 from gcdm_fast.ops.backends import _native
+from tests.inference.custom_models import conv, one_stage
 from tests.inference.helpers import CONVOLUTIONAL
 from tests.models.helpers import images_for, small_model
 from tests.ops.helpers import assert_close
 
 each_instruction_set = pytest.mark.parametrize("instruction_set", _native.cpu_kernels())
-
-
-class Body(nn.Module):
-    def __init__(self, function, convolutions):
-        super().__init__()
-        self.function, self.convolutions = function, nn.ModuleList(convolutions)
-
-    def forward(self, features):
-        return (), self.function(features[0], *self.convolutions)
-
-
-def one_stage(function, *convolutions, shape=(3, 6, 5)):
-    """`function(images, *convolutions)`, then a head that weighs every pixel on its own."""
-    body = Body(function, convolutions)
-    _, channels, *size = body((torch.zeros(1, *shape),))[1].shape
-    head = Head(nn.Sequential(nn.Conv2d(channels, 20, size), nn.Flatten()), nn.Linear(20, 9))
-    config = ModelConfig(num_classes=9, in_channels=shape[0], image_size=shape[1:])
-    return MultiExitModel([Stage(body, head)], config).eval()
-
-
-def conv(inputs=3, outputs=4):
-    return nn.Conv2d(inputs, outputs, 3, padding=1)
 
 
 def assert_same_logits(model, batch=5, instruction_set=None):
@@ -161,3 +140,20 @@ def test_fine_scales_wait_until_an_exit_needs_them():
     published = gf.count_macs(model)
     assert (round(macs[0] / 1e6), round(published[0] / 1e6)) == (254, 337)
     assert sum(macs) == published[-1]
+
+
+def test_a_stage_with_no_work_of_its_own():
+    class Given(nn.Module):
+        def forward(self, features):
+            return (), features[0]
+
+    class Keeping(Stage):
+        def forward(self, features):
+            logits = super().forward(features)[1]
+            return (logits,), logits
+
+    model = one_stage(lambda x, a: a(x), conv(3, 64), shape=(3, 24, 24))
+    (first,) = model.stages
+    model.stages = nn.ModuleList([Keeping(first.body, first.head), Given()])
+    engine = gf.EarlyExit(model, runtime="native")
+    assert all(engine(images_for(model, 1)).exit == 1 for _ in range(200))

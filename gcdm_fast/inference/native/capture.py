@@ -3,7 +3,7 @@
 Unlike torch.fx, this affects no other thread, and it knows every shape.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,13 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from gcdm_fast.inference.native import taps
 from gcdm_fast.inference.native.graph import Graph, Node, Operation, UnsupportedModelError
+from gcdm_fast.inference.probe import QUERIES, tensors_in
 from gcdm_fast.models import MultiExitModel
-
-# What a model may ask of a feature without depending on its values.
-_QUERIES = {
-    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda")),
-    *(Tensor.dim, Tensor.size, Tensor.__len__, Tensor.is_floating_point),
-}
 
 
 def capture(model: MultiExitModel, images: Tensor) -> tuple[Graph, Tensor]:
@@ -41,14 +36,6 @@ def _pair(value: int | Sequence[int]) -> tuple[int, int]:
     return (value, value) if isinstance(value, int) else (value[0], value[-1])
 
 
-def _tensors(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors(item)
-
-
 class _Recorder(TorchFunctionMode):
     """Each handler takes a function's result and its arguments, and gives the result's node."""
 
@@ -68,8 +55,8 @@ class _Recorder(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        inputs = _tensors([args, list(kwargs.values())])
-        if func in _QUERIES or not any(id(tensor) in self._features for tensor in inputs):
+        inputs = tensors_in([args, kwargs])
+        if func in QUERIES or not any(id(tensor) in self._features for tensor in inputs):
             return result
         name = getattr(func, "__name__", func)
         _require(func in _HANDLERS and isinstance(result, Tensor), name)

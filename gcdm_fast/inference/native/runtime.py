@@ -8,6 +8,7 @@ from torch import Tensor
 from gcdm_fast.inference.native.capture import capture
 from gcdm_fast.inference.native.graph import UnsupportedModelError
 from gcdm_fast.inference.native.program import compile_graph
+from gcdm_fast.inference.probe import agree, probe_images
 from gcdm_fast.inference.runtime import Prediction, Profile
 from gcdm_fast.models import MultiExitModel
 from gcdm_fast.ops.backends.loading import extension, load_cpu
@@ -34,14 +35,13 @@ class NativeRuntime:
             return memory
 
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            generator = torch.Generator().manual_seed(0)
-            probe = torch.randn(2, *shape, generator=generator, dtype=torch.float32)
-            graph, expected = capture(model, probe.contiguous(memory_format=torch.channels_last))
+            probe = probe_images(shape)
+            graph, expected = capture(model, probe)
             lanes, max_panel_vectors = extension.panel_shape(instruction_set)
             self.program = compile_graph(graph, lanes, max_panel_vectors, allocate)
         self._network = extension.Network(self.program, instruction_set)
         # Catches a model that does something behind the capture's back.
-        if not (self.logits(probe) - expected).norm() <= _PROBE_TOLERANCE * expected.norm():
+        if not agree(self.logits(probe), expected, _PROBE_TOLERANCE):
             raise UnsupportedModelError("the native runtime does not reproduce this model's logits")
 
     def logits(self, images: Tensor) -> Tensor:
