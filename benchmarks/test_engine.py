@@ -21,7 +21,6 @@ from gcdm_fast.data import ImageLoader, open_test_set
 from gcdm_fast.inference import Outcomes, budget_curve, choose_thresholds, fingerprint
 from gcdm_fast.inference.runtimes import Runtimes
 
-ROUNDS = 8
 BUDGETS = np.arange(5, 21) / 20
 
 
@@ -65,21 +64,22 @@ def trained(request, checkpoint):
     return Trained(name, model, macs, outcomes, policy, images, labels[order], summary)
 
 
-def latencies(rivals, batches, per_turn):
+def latencies(rivals, batches, per_turn, rounds):
     """Seconds by round and batch. In each round every rival gets the same, new batches."""
     stream = cycle(batches)
     seconds = {name: [] for name in rivals}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         turn = list(islice(stream, per_turn))
         for name, rival in rivals.items():
             # Lets the last rival's threads stop spinning, then wakes this one's.
             time.sleep(0.05)
-            rival(turn[-1])
+            if per_turn > 1 or not seconds[name]:
+                rival(turn[-1])
             seconds[name].append([seconds_per_call(partial(rival, batch)) for batch in turn])
     return {name: np.array(times) for name, times in seconds.items()}
 
 
-def compare(measure, record, title, model, policy, batches, per_turn):
+def compare(measure, record, title, model, policy, batches, per_turn, rounds):
     batch = len(batches[0])
     start = time.perf_counter()
     engine = gf.EarlyExit(model, policy)
@@ -94,7 +94,7 @@ def compare(measure, record, title, model, policy, batches, per_turn):
     }
     if DEVICE.type == "cpu":
         rivals["ONNX Runtime, last head only"] = onnx_runtime(LastExit(model), batches[0])
-    times = measure(latencies, rivals, batches, per_turn)
+    times = measure(latencies, rivals, batches, per_turn, rounds)
     rate = {name: batch / np.median(t.mean(axis=1)) for name, t in times.items()}
 
     title = f"{title}, batch {batch}"
@@ -116,7 +116,7 @@ def compare(measure, record, title, model, policy, batches, per_turn):
 def test_trained_model(measure, record, trained, batch, per_turn):
     batches = [one for one in trained.images.split(batch) if len(one) == batch]
     title = f"{trained.name} ({trained.summary})"
-    compare(measure, record, title, trained.model, trained.policy, batches, per_turn)
+    compare(measure, record, title, trained.model, trained.policy, batches, per_turn, rounds=8)
 
 
 @pytest.mark.parametrize(("batch", "per_turn"), [(1, 16), (128, 1)])
@@ -130,7 +130,7 @@ def test_imagenet_preset(measure, record, preset, batch, per_turn):
     outcomes = Outcomes.from_logits(logits, torch.zeros(len(images)))
     policy = policy_for(model, choose_thresholds(outcomes, gf.count_macs(model), budget=0.5))
     title = f"{preset} (random weights and images, fixed exit shares for half the MACs)"
-    compare(measure, record, title, model, policy, images.split(batch), per_turn)
+    compare(measure, record, title, model, policy, images.split(batch), per_turn, rounds=4)
 
 
 def test_bfloat16(race, record, trained):

@@ -67,12 +67,13 @@ GCDM_INLINE Floats lane_indices() {
   return indices;
 }
 
-// 2^f for f in [0, 1], by a minimax polynomial that is exact at 0.
+// 2^f for f in [0, 1], by a minimax polynomial that is exact at 0. Its terms are paired, since the
+// loops around it wait on latency.
 GCDM_INLINE Floats exp2_fraction(Floats f) {
-  return ((((f * 0.00186714172f + 0.00901700564f) * f + 0.0557999308f) * f + 0.240164445f) * f +
-          0.693151312f) *
-             f +
-         1.0f;
+  const Floats f2 = f * f;
+  const Floats high =
+      (f * 0.00186714172f + 0.00901700564f) * f2 + (f * 0.0557999308f + 0.240164445f);
+  return high * f2 + (f * 0.693151312f + 1.0f);
 }
 
 // Keeps NaN, passes through the subnormals, and ends at exactly zero.

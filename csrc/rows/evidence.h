@@ -12,8 +12,7 @@ template <class V>
 GCDM_INLINE V log1p_ratio(V numerator, V denominator) {
   const V s = numerator / (denominator * 2.0f + numerator);
   const V s2 = s * s;
-  return s * ((((s2 * 0.280246245f + 0.279991102f) * s2 + 0.400217008f) * s2 + 0.666664131f) * s2 +
-              2.0f);
+  return s * ((s2 * 0.339977017f + 0.396337851f) * (s2 * s2) + (s2 * 0.666735584f + 2.0f));
 }
 
 template <class V>

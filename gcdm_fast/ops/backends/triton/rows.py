@@ -58,8 +58,7 @@ def log1p_ratio(numerator: tl.tensor, denominator: tl.tensor) -> tl.tensor:
     """log(1 + numerator / denominator) for a ratio in [0, 1], as in csrc/rows/evidence.h."""
     s = numerator / (2.0 * denominator + numerator)
     s2 = s * s
-    series = ((s2 * 0.280246245 + 0.279991102) * s2 + 0.400217008) * s2 + 0.666664131
-    return s * (series * s2 + 2.0)
+    return s * (((s2 * 0.339977017 + 0.396337851) * s2 + 0.666735584) * s2 + 2.0)
 
 
 @triton.jit
