@@ -1,6 +1,8 @@
 """A training step with default settings, against the textbook way to train the same network."""
 
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from multiprocessing import get_context
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ import torch
 import gcdm_fast as gf
 from benchmarks import peers
 from benchmarks.memory import peak_bytes
-from benchmarks.timing import DEVICE
+from benchmarks.timing import DEVICE, synchronize
 from gcdm_fast.data import ClassFolders
 from gcdm_fast.data.augmentation import Augmentation
 from gcdm_fast.data.batches import TrainingBatches
@@ -23,7 +25,7 @@ RATE = 0.01
 
 @pytest.fixture(autouse=True)
 def tuned():
-    """The baseline shares the process, so it too gains from the allocator's or cuDNN's tuning."""
+    """The allocator's or cuDNN's settings, as `train` makes them for the whole process."""
     with tuned_for_training(DEVICE):
         yield
 
@@ -65,18 +67,34 @@ def case_name(preset, name):
     return f"{preset}, default ({dtype})" if name == "default" else f"{preset}, {name}"
 
 
+@cache
+def kept_textbook(preset):
+    return textbook(preset)
+
+
+def textbook_step(preset):
+    kept_textbook(preset)()
+    synchronize()
+
+
 @pytest.mark.parametrize("preset", PRESETS)
 def test_speed(race, record, preset):
-    times = race({name: make() for name, make in rivals(preset).items()}, rounds=7)
+    calls = {name: make() for name, make in rivals(preset).items()}
+    threads = [torch.get_num_threads()]
+    with ProcessPoolExecutor(1, get_context("spawn"), torch.set_num_threads, threads) as untuned:
+        calls["untuned"] = lambda: untuned.submit(textbook_step, preset).result()
+        times = race(calls, rounds=7)
     speeds = {name: DEFAULTS.batch_size / seconds for name, seconds in times.items()}
-    for name, target in {"default": 4 if DEVICE.type == "cuda" else 2, "float32": None}.items():
-        record(
-            "Training speed against the textbook",
-            case_name(preset, name),
-            speeds[name] / speeds["textbook"],
-            at_least=target,
-            detail=f"ours {speeds[name]:,.0f}, textbook {speeds['textbook']:,.0f} images/s",
-        )
+    baselines = {"untuned": "in a process of its own", "textbook": "given our process's tuning"}
+    for baseline, where in baselines.items():
+        for name, target in {"default": 4 if DEVICE.type == "cuda" else 2, "float32": None}.items():
+            record(
+                f"Training speed against the textbook, {where}",
+                case_name(preset, name),
+                speeds[name] / speeds[baseline],
+                at_least=target,
+                detail=f"ours {speeds[name]:,.0f}, textbook {speeds[baseline]:,.0f} images/s",
+            )
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -72,7 +72,7 @@ def _spatial(source: Feature, conv: nn.Conv2d) -> Convolved:
 
 
 def _by_patches(source: Feature, conv: nn.Conv2d) -> Convolved:
-    """A 3x3 kernel of stride 2 as a matrix product, which halves oneDNN's time for the backward."""
+    """A 3x3 kernel of stride 2 as a matrix product, whose backward is quicker than oneDNN's."""
     weight = conv.weight.permute(0, 2, 3, 1).flatten(1).to(source.values.dtype)
     batch, height, width, channels = source.values.shape
     grid = (batch, (height + 1) // 2, (width + 1) // 2)

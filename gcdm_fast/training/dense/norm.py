@@ -63,7 +63,7 @@ def normalize_backward(
     wide, wide_grad = rows.view(-1, folds * channels), grad.view(-1, folds * channels)
     mean, inverse_std = statistics
     scale = (inverse_std * norm.weight).to(rows.dtype)
-    weight, means, inverse_stds, scales = _tiled([norm.weight, *statistics, scale], folds)
+    weight, means, inverse_stds = _tiled([norm.weight, *statistics], folds)
     _, weight_grads, bias_grads = _batch_norm_backward(
         wide_grad, wide, weight, None, None, means, inverse_stds, True, 0.0, [False, True, True]
     )
@@ -71,7 +71,7 @@ def normalize_backward(
     bias_grad = bias_grads.view(folds, channels).sum(0)
     share = scale.to(mean.dtype) / -count
     through_statistics = _affine(wide, mean, weight_grad * inverse_std * share, bias_grad * share)
-    row_grad = through_statistics.addcmul_(wide_grad, scales.to(rows.dtype))
+    row_grad = through_statistics.addcmul_(wide_grad, torch.cat([scale] * folds))
     return row_grad.view_as(rows), weight_grad, bias_grad
 
 
@@ -84,7 +84,7 @@ def _folds(rows: Tensor) -> int:
 
 
 def _tiled(vectors: list[Tensor], folds: int) -> tuple[Tensor, ...]:
-    return torch.stack(vectors).unsqueeze(1).expand(-1, folds, -1).flatten(1).contiguous().unbind()
+    return torch.cat([torch.stack(vectors)] * folds, dim=1).unbind()
 
 
 def _affine(wide: Tensor, centre: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
