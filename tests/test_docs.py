@@ -20,5 +20,6 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", (ROOT / page).read_text("utf-8"))
+    prose = re.sub(r"```.*?```|`.*?`", "", (ROOT / page).read_text("utf-8"), flags=re.S)
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [t for t in targets if not ((ROOT / page).parent / t).exists()] == []
