@@ -12,7 +12,7 @@ from gcdm_fast.inference.policy import Calibration, ExitPolicy, fingerprint
 from gcdm_fast.inference.runtimes import Runtimes
 from gcdm_fast.inference.thresholds import FAMILIES, within_budget
 from gcdm_fast.models import MultiExitModel, count_macs
-from gcdm_fast.ops.decision import Score
+from gcdm_fast.ops.decision import SCORES, Score
 
 Method = Literal["geometric", "search"]
 
@@ -42,7 +42,7 @@ def calibrate(
     runtimes = Runtimes(model)
     macs = count_macs(model)
     _check_request(macs, budget, max_accuracy_drop, confidence, method)
-    fields.choice("score", score, ("margin", "softmax"))
+    fields.choice("score", score, SCORES)
     batches = labelled_logits(runtimes, loader)
     outcomes = Outcomes.join([Outcomes.from_logits(*batch, score) for batch in batches])
     thresholds = choose_thresholds(

@@ -12,7 +12,7 @@ import torch
 from gcdm_fast import fields
 from gcdm_fast.files import StrPath, write_atomically
 from gcdm_fast.models import MultiExitModel
-from gcdm_fast.ops.decision import Score
+from gcdm_fast.ops.decision import SCORES, Score
 
 FORMAT = "gcdm_fast exit policy"
 FORMAT_VERSION = 1
@@ -54,7 +54,7 @@ class ExitPolicy:
     calibration: Calibration | None = None
 
     def __post_init__(self) -> None:
-        fields.choice("score", self.score, ("margin", "softmax"))
+        fields.choice("score", self.score, SCORES)
         values = self.thresholds
         if not isinstance(values, list | tuple) or not all(_is_threshold(v) for v in values):
             raise ValueError(f"thresholds must be a list of numbers, got {values!r}")

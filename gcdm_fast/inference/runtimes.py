@@ -2,7 +2,7 @@
 
 import threading
 from functools import cached_property
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ class Runtimes:
         self, model: MultiExitModel, name: RuntimeName = "auto", dtype: torch.dtype | None = None
     ) -> None:
         self.model = frozen_copy(model)
-        self._name = fields.choice("runtime", name, ("auto", "native", "torch"))
+        self._name = fields.choice("runtime", name, get_args(RuntimeName))
         weight = next(model.parameters())
         self._dtype = dtype or weight.dtype
         if not self._dtype.is_floating_point:

@@ -51,7 +51,7 @@ def save_model(
         raise TypeError(f"model must be a MultiExitModel (unwrapped), got {type(model).__name__}")
     if not all(isinstance(stage, Stage) for stage in model.stages):
         raise ValueError(
-            "a model with traced or compiled stages cannot be saved; save its original"
+            "a model with folded or compiled stages cannot be saved; save its original"
         )
     description = {
         "format_version": FORMAT_VERSION,

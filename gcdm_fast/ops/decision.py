@@ -1,7 +1,7 @@
 """Labels and confidences from the fused evidence."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from gcdm_fast.ops.kernel_op import KernelOp, Options
 from gcdm_fast.ops.logits import Exits, check_step, checked_exits, first_of, shape_of
 
 Score = Literal["margin", "softmax"]
+SCORES = get_args(Score)
 
 
 class Decision(NamedTuple):
@@ -51,7 +52,7 @@ def decide_step(
 
 
 def _is_softmax(score: Score) -> bool:
-    if score not in ("margin", "softmax"):
+    if score not in SCORES:
         raise ValueError(f"score must be 'margin' or 'softmax', got {score!r}")
     return score == "softmax"
 
