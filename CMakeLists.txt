@@ -25,25 +25,30 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_native NO_EXTRAS
   csrc/binding/kernels.cpp csrc/binding/module.cpp csrc/binding/network.cpp
-  csrc/cpu/cpu.cpp csrc/network/network.cpp)
+  csrc/binding/training.cpp csrc/cpu/cpu.cpp csrc/network/network.cpp csrc/training/layers.cpp)
 
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
 endif()
 
-function(add_cpu_kernels name)
-  add_library(cpu_${name} OBJECT csrc/cpu/kernels.cpp csrc/network/steps.cpp)
-  target_compile_definitions(cpu_${name} PRIVATE GCDM_RUNNER=run_${name} GCDM_STEPS=steps_${name})
-  target_compile_options(cpu_${name} PRIVATE ${ARGN})
+# The kernels are compiled once for each instruction set, with `flags`.
+function(add_cpu_kernels name flags)
+  add_library(cpu_${name} OBJECT csrc/training/kernels.cpp ${ARGN})
+  target_compile_definitions(cpu_${name} PRIVATE
+    GCDM_RUNNER=run_${name} GCDM_STEPS=steps_${name} GCDM_TRAINING=kernels_${name})
+  target_compile_options(cpu_${name} PRIVATE ${flags})
   target_link_libraries(_native PRIVATE cpu_${name})
 endfunction()
 
-add_cpu_kernels(baseline)
+set(inference csrc/cpu/kernels.cpp csrc/network/steps.cpp)
+add_cpu_kernels(baseline "" ${inference})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
-  add_cpu_kernels(avx2 ${avx2})
-  add_cpu_kernels(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_cpu_kernels(avx2 "${avx2}" ${inference})
+  add_cpu_kernels(avx512 "${avx512}" ${inference})
+  add_cpu_kernels(avx512_bf16 "${avx512};-mavx512bf16;-DGCDM_BFLOAT16")
 endif()
 
 include(CheckCXXSymbolExists)

@@ -3,6 +3,7 @@
 
 #include "binding/kernels.h"
 #include "binding/network.h"
+#include "binding/training.h"
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
 
@@ -83,6 +84,7 @@ PYBIND11_MODULE(_native, module) {
       .def("loss_backward", &Kernels::loss_backward);
 
   bind_network(module);
+  bind_training(module);
 
   py::class_<CpuKernels, Kernels>(module, "CpuKernels");
   module.def("cpu_kernels", [] {

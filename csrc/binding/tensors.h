@@ -75,6 +75,12 @@ class TensorReader {
     return Dtype::kFloat16;
   }
 
+  char* address(py::handle source) const {
+    void* const data = PyLong_AsVoidPtr(call(source, data_ptr_).ptr());
+    if (!data) throw std::invalid_argument("a kernel got a tensor that has no memory");
+    return static_cast<char*>(data);
+  }
+
  private:
   using Triple = std::array<int64_t, 3>;
 
@@ -105,12 +111,6 @@ class TensorReader {
       values[3 - count + i] = PyLong_AsLongLong(PyTuple_GET_ITEM(tuple.ptr(), i));
     }
     return values;
-  }
-
-  char* address(py::handle source) const {
-    void* const data = PyLong_AsVoidPtr(call(source, data_ptr_).ptr());
-    if (!data) throw std::invalid_argument("a kernel got a tensor that has no memory");
-    return static_cast<char*>(data);
   }
 
   char* contiguous(py::handle source, int64_t bytes) const {

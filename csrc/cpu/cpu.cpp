@@ -37,14 +37,17 @@ std::vector<InstructionSet> instruction_sets() {
                     __builtin_cpu_supports("f16c");
   if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    sets.push_back({"avx512", run_avx512, &network::steps_avx512});
+    sets.push_back({"avx512", run_avx512, &network::steps_avx512, &training::kernels_avx512});
+    if (__builtin_cpu_supports("avx512bf16")) {
+      sets.back().bfloat16_training = &training::kernels_avx512_bf16;
+    }
   }
-  if (avx2) sets.push_back({"avx2", run_avx2, &network::steps_avx2});
-  sets.push_back({"sse2", run_baseline, &network::steps_baseline});
+  if (avx2) sets.push_back({"avx2", run_avx2, &network::steps_avx2, &training::kernels_avx2});
+  sets.push_back({"sse2", run_baseline, &network::steps_baseline, &training::kernels_baseline});
 #elif defined(__aarch64__)
-  sets.push_back({"neon", run_baseline, &network::steps_baseline});
+  sets.push_back({"neon", run_baseline, &network::steps_baseline, &training::kernels_baseline});
 #else
-  sets.push_back({"portable", run_baseline, &network::steps_baseline});
+  sets.push_back({"portable", run_baseline, &network::steps_baseline, &training::kernels_baseline});
 #endif
   return sets;
 }

@@ -6,6 +6,7 @@
 
 #include "network/step.h"
 #include "rows/jobs.h"
+#include "training/kernels.h"
 
 namespace gcdm::cpu {
 
@@ -29,6 +30,8 @@ struct InstructionSet {
   std::string name;
   SliceRunner runner;
   const network::StepKernels* steps;
+  const training::Kernels* training;
+  const training::Kernels* bfloat16_training = nullptr;
 };
 
 // Those that this processor can run, the fastest first.

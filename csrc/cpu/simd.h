@@ -21,6 +21,13 @@ constexpr int kWidth = 8;
 constexpr int kWidth = 4;
 #endif
 
+// Three quarters of the vector registers.
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kAccumulators = 24;
+#else
+constexpr int kAccumulators = 12;
+#endif
+
 using Floats = float __attribute__((vector_size(4 * kWidth)));
 using Mask = int32_t __attribute__((vector_size(4 * kWidth)));
 using Bits = uint32_t __attribute__((vector_size(4 * kWidth)));
@@ -30,6 +37,7 @@ template <class Vector>
 struct Unaligned {
   typedef Vector Type __attribute__((aligned(2)));
 };
+using LooseFloats = Unaligned<Floats>::Type;
 
 GCDM_INLINE Floats select(Mask condition, Floats a, Floats b) { return condition ? a : b; }
 

@@ -5,18 +5,10 @@
 namespace gcdm::network {
 namespace {
 
-#if defined(__AVX512F__) || defined(__aarch64__)
-constexpr int kAccumulators = 24;
-constexpr int kMaxVectors = 4;
-#else
-constexpr int kAccumulators = 12;
-constexpr int kMaxVectors = 2;
-#endif
+constexpr int kMaxVectors = kAccumulators / 6;
 // Each pixel of a tile needs a register for its address.
 constexpr int kMaxPixels = 12;
 constexpr int kFewPixels = 4;
-
-using LooseFloats = Unaligned<Floats>::Type;
 
 GCDM_INLINE float* address(const Sample& sample, const Place& place, int64_t pixel) {
   return sample.memory[place.memory] + place.offset + pixel * place.pixel_stride;

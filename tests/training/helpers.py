@@ -28,3 +28,17 @@ def write_colours(root, train=12, test=3):
 
 def train_small(data, out, family="msdnet", **options):
     return train(small_model(family, num_classes=3), data, out, **QUICK | options)
+
+
+def outcome(model, network, images):
+    """The logits, gradients and statistics after one pass."""
+    model.train().zero_grad()
+    logits = network(images)
+    logits.float().sin().sum().backward()
+    grads = [torch.zeros_like(p) if p.grad is None else p.grad.clone() for p in model.parameters()]
+    return logits.detach().clone(), grads, [buffer.clone() for buffer in model.buffers()]
+
+
+def relative_error(tensors, expected):
+    flat, wanted = (torch.cat([t.flatten() for t in part]) for part in (tensors, expected))
+    return (flat - wanted).norm() / wanted.norm()

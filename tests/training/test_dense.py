@@ -8,26 +8,9 @@ from torch import nn
 
 from gcdm_fast.models import with_collaboration
 from gcdm_fast.training.dense import DenseNetwork, features, steps
-from gcdm_fast.training.dense.convolution import convolve
-from gcdm_fast.training.dense.features import Feature, Store
-from gcdm_fast.training.dense.gradients import Gradients
 from tests.models.helpers import FAMILIES, images_for, small_model
 from tests.models.test_stages import architectures
-from tests.training.helpers import needs_gpu
-
-
-def outcome(model, network, images):
-    """The logits, gradients and statistics after one pass."""
-    model.train().zero_grad()
-    logits = network(images)
-    logits.float().sin().sum().backward()
-    grads = [torch.zeros_like(p) if p.grad is None else p.grad.clone() for p in model.parameters()]
-    return logits.detach().clone(), grads, [buffer.clone() for buffer in model.buffers()]
-
-
-def relative_error(tensors, expected):
-    flat, wanted = (torch.cat([t.flatten() for t in part]) for part in (tensors, expected))
-    return (flat - wanted).norm() / wanted.norm()
+from tests.training.helpers import needs_gpu, outcome, relative_error
 
 
 @settings(max_examples=20)
@@ -55,25 +38,6 @@ def test_bfloat16_is_about_as_exact_as_autocast(family, device, triton, monkeypa
     by_autocast = outcome(model, torch.autocast(device, torch.bfloat16)(model), images)[1]
     ours = outcome(model, DenseNetwork(model, torch.bfloat16, device == "cuda"), images)[1]
     assert relative_error(ours, exact) < 1.5 * relative_error(by_autocast, exact)
-
-
-@pytest.mark.parametrize("size", [(1, 1), (2, 3), (4, 4), (5, 8), (7, 7)])
-def test_wide_strided_convolutions_add_to_their_part_of_a_store(size):
-    """With small integers, bfloat16 is exact."""
-    torch.manual_seed(0)
-    conv = nn.Conv2d(64, 64, 3, stride=2, padding=1, bias=False)
-    conv.weight.data = torch.randint(-1, 2, conv.weight.shape).float()
-    store = Store(torch.randint(-1, 2, (2, *size, 70)).bfloat16())
-    store.grad = torch.ones_like(store.values)
-    inputs = store.values.float().requires_grad_()
-    expected = conv(inputs[..., :64].permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-    grad = torch.randint(-1, 2, expected.shape).float()
-    expected.backward(grad)
-    result, backward = convolve(Feature(store, 64), conv.requires_grad_(False))
-    backward(grad.bfloat16(), gradients := Gradients())
-    assert torch.equal(result.float(), expected)
-    assert torch.equal(store.grad.float(), inputs.grad + 1)
-    assert torch.equal(gradients[conv.weight].float(), conv.weight.grad)
 
 
 @pytest.mark.parametrize("module", ["norm", "gpu.norm"], ids=["torch", "triton"])

@@ -69,7 +69,7 @@ class Feature:
     def add_grad(self, grad: Tensor) -> None:
         """Takes over `grad`, which the caller must not use again."""
         if self.is_untouched():
-            self.store.grad = grad if takes_gpu_kernels(grad) else grad.contiguous()
+            self.store.grad = grad
         else:
             self.grad().add_(grad)
 

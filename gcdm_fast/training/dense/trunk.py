@@ -12,6 +12,7 @@ from gcdm_fast.models import MultiExitModel
 from gcdm_fast.training.dense import steps
 from gcdm_fast.training.dense.features import Feature, Store
 from gcdm_fast.training.dense.gradients import Gradients
+from gcdm_fast.training.dense.layout import Layout
 from gcdm_fast.training.dense.steps import Backward
 from gcdm_fast.training.pooled import Pooled
 
@@ -48,25 +49,30 @@ class Trunk:
 
     def __call__(self, images: Tensor) -> tuple[Sequence[Tensor], Differentiate]:
         """Return each exit's pooled vector, and a backward that may be called once."""
-        first = Store(images.permute(0, 2, 3, 1).contiguous(), needs_grad=False)
+        layout = Layout.suiting(images, self.parameters[0].dtype)
+        first = Store(layout.interleaved(images), needs_grad=False)
         values: dict[fx.Node, Any] = {self.nodes[0]: Feature(first)}
         tape: list[Backward] = []
         for node in self.nodes[1:-1]:
-            values[node], backward = self._step(node, values)
+            values[node], backward = self._step(node, values, layout)
             if backward:
                 tape.append(backward)
         torch._foreach_add_([norm.num_batches_tracked for norm in self.norms], 1)
         pooled: Any = fx.map_arg(self.nodes[-1].args[0], values.__getitem__)
-        vectors = [feature.values.flatten(1).clone() for feature in pooled]
-        return vectors, partial(self._differentiate, pooled, tape)
+        vectors = [layout.vectors(feature.values) for feature in pooled]
+        return vectors, partial(self._differentiate, layout, pooled, tape)
 
     def _differentiate(
-        self, pooled: Sequence[Feature], tape: list[Backward], grads: Sequence[Tensor]
+        self,
+        layout: Layout,
+        pooled: Sequence[Feature],
+        tape: list[Backward],
+        grads: Sequence[Tensor],
     ) -> list[Tensor]:
         if not tape:
             raise RuntimeError("this backward frees its features as it goes, so it runs only once")
         for feature, grad in zip(pooled, grads, strict=True):
-            feature.add_grad(grad.reshape_as(feature.values))
+            feature.add_grad(layout.interleaved(grad[..., None, None]))
         gradients = Gradients(self.side_stream)
         while tape:
             tape.pop()(gradients)
@@ -74,20 +80,23 @@ class Trunk:
         # A layer that feeds no exit gets zeros, as does a bias that BatchNorm cancels.
         return [_like(parameter, gradients.pop(parameter, None)) for parameter in self.parameters]
 
-    def _step(self, node: fx.Node, values: dict[fx.Node, Any]) -> tuple[Any, Backward | None]:
+    def _step(
+        self, node: fx.Node, values: dict[fx.Node, Any], layout: Layout
+    ) -> tuple[Any, Backward | None]:
         arguments: Any = node.args
         module = self.modules.get(node.target)
         if node.target is torch.cat:
             extends = self.extended_by.get(arguments[0][0]) is node
-            return steps.append([values[n] for n in arguments[0]], self.capacity[node], extends)
+            parts = [values[part] for part in arguments[0]]
+            return steps.append(parts, self.capacity[node] * layout.lanes, extends)
         source = values[arguments[0]]
         if isinstance(module, nn.Conv2d):
             (norm,) = node.users
-            return steps.unit(source, module, self.modules[norm.target])
+            return layout.unit(source, module, self.modules[norm.target])
         if isinstance(module, nn.BatchNorm2d | nn.ReLU | nn.Flatten):
             return source, None  # Done with the convolution, or on the way out.
         if width := _sliced_width(node):
-            return Feature(source.store, width), None
+            return Feature(source.store, width * layout.lanes), None
         function: Any = module or node.target
         others: Any = fx.map_arg((arguments[1:], node.kwargs), values.__getitem__)
         if function in (getattr, operator.getitem):  # A size to resize to.

@@ -1,0 +1,218 @@
+#include "training/layers.h"
+
+#include <algorithm>
+#include <cmath>
+#include <memory>
+#include <vector>
+
+#include "rows/halves.h"
+
+namespace gcdm::training {
+namespace {
+
+// Fewer would not pay for a copy of the weights' gradient.
+constexpr int64_t kFewestRowsPerPart = 256;
+// More would let float32 sums drift.
+constexpr int64_t kMostRowsPerSum = 256;
+
+int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
+
+int64_t rows_of(const Map& map) { return map.groups * map.pixels; }
+
+template <class Body>
+void in_parallel(int64_t count, [[maybe_unused]] int threads, Body body) {
+#pragma omp parallel for schedule(static) num_threads(threads)
+  for (int64_t index = 0; index < count; ++index) body(index);
+}
+
+// Floats in parts that each start on a cache line.
+class Sums {
+ public:
+  Sums(int parts, int64_t size)
+      : size_(divide_up(size, kLine) * kLine), memory_(new Line[parts * size_ / kLine]) {}
+
+  float* part(int index) const { return reinterpret_cast<float*>(memory_.get()) + index * size_; }
+  float* cleared(int index) const { return std::fill_n(part(index), size_, 0.0f) - size_; }
+
+ private:
+  static constexpr int kLine = 16;
+  struct alignas(64) Line {
+    float floats[kLine];
+  };
+  int64_t size_;
+  std::unique_ptr<Line[]> memory_;
+};
+
+// Calls body(job, rows, part) on blocks of rows. Only the last group may have lanes with no sample.
+template <class Body>
+void over_rows(const Activation& job, int64_t samples, int lanes, int threads, Body body) {
+  const int64_t full_rows = samples / lanes * job.convolved.pixels;
+  in_parallel(threads, threads, [&](int part) {
+    const Range own = Range::part(rows_of(job.convolved), part, threads);
+    Activation block = job;
+    for (Range rows{own.begin, 0}; rows.begin < own.end; rows.begin = rows.end) {
+      const bool is_full = rows.begin < full_rows;
+      rows.end = std::min({rows.begin + kMostRowsPerSum, own.end, is_full ? full_rows : own.end});
+      block.live = is_full ? lanes : samples % lanes;
+      body(block, rows, part);
+    }
+  });
+}
+
+// The two sums that add(job, rows, sums) gives for each channel, over all the samples.
+template <class Add>
+std::vector<double> total_moments(Activation job, int64_t samples, int lanes, int threads,
+                                  Add add) {
+  const int64_t count = 2 * job.convolved.channels;
+  const Sums by_lane(threads, count * lanes);
+  std::vector<double> totals(threads * count);
+  over_rows(job, samples, lanes, threads, [&](const Activation& block, Range rows, int part) {
+    float* const sums = by_lane.cleared(part);
+    add(block, rows, sums);
+    for (int64_t i = 0; i < count; ++i) {
+      double total = 0;
+      for (int lane = 0; lane < block.live; ++lane) total += sums[i * lanes + lane];
+      totals[part * count + i] += total;
+    }
+  });
+  for (int64_t i = count; i < threads * count; ++i) totals[i % count] += totals[i];
+  return totals;
+}
+
+// The wide panel is the faster, unless it takes a tenth more padding.
+int panel_width(int64_t outputs) {
+  const auto padded = [&](int width) { return divide_up(outputs, width) * width; };
+  return 10 * padded(kWidePanel) <= 11 * padded(kNarrowPanel) ? kWidePanel : kNarrowPanel;
+}
+
+struct WeightStrides {
+  int64_t output, tap, input;
+};
+
+// Writes one output's weights to a column of a panel, `depth` of them to an operand.
+void pack(const float* weights, int64_t stride, int64_t count, int depth, uint32_t* column,
+          int width) {
+  const auto bits = [&](int64_t i) {
+    return i < count ? bit_cast<uint32_t>(weights[i * stride]) : 0;
+  };
+  for (int64_t i = 0; i < count; i += depth, column += width) {
+    *column =
+        depth == 1 ? bits(i) : round_to_bfloat16(bits(i)) | round_to_bfloat16(bits(i + 1)) << 16;
+  }
+}
+
+std::vector<float> scales(const Norm& norm, int channels) {
+  std::vector<float> result(channels);
+  for (int c = 0; c < channels; ++c) result[c] = norm.weight[c] * norm.inverse_std[c];
+  return result;
+}
+
+}  // namespace
+
+void Layers::convolve(Convolution job, const float* weight, bool transposed) const {
+  const int64_t inputs = job.source.channels, outputs = job.target.channels, taps = job.taps.count;
+  const int width = job.panel_width = panel_width(outputs), depth = kernels_.depth;
+  const int64_t lines = divide_up(outputs, width) * taps;
+  const int64_t line_size = divide_up(inputs, depth) * width;
+  const WeightStrides strides = transposed ? WeightStrides{1, outputs, taps * outputs}
+                                           : WeightStrides{taps * inputs, inputs, 1};
+  const std::unique_ptr<uint32_t[]> packed(new uint32_t[lines * line_size]);
+  in_parallel(lines, threads_, [&](int64_t line) {
+    uint32_t* const operands = packed.get() + line * line_size;
+    const int64_t first = line / taps * width;
+    std::fill_n(operands, line_size, 0);
+    for (int64_t output = first; output < std::min(first + width, outputs); ++output) {
+      pack(weight + output * strides.output + line % taps * strides.tap, strides.input, inputs,
+           depth, operands + (output - first), width);
+    }
+  });
+  job.weights = packed.get();
+  in_parallel(threads_, threads_, [&](int part) { kernels_.convolve(job, part, threads_); });
+}
+
+void Layers::weight_gradient(Map source, Map grad, Taps taps, float* result) const {
+  const WeightGradient job{source, grad, taps,
+                           static_cast<int>(divide_up(grad.channels, kernels_.tile_outputs)),
+                           static_cast<int>(divide_up(source.channels, kernels_.tile_inputs))};
+  const int64_t lines = int64_t{taps.count} * job.output_tiles;
+  const int64_t line_size = int64_t{job.input_tiles} * kernels_.tile_size;
+  int row_parts = std::clamp<int64_t>(rows_of(grad) / kFewestRowsPerPart, 1, threads_);
+  while (threads_ % row_parts) --row_parts;
+  const Sums sums(row_parts, lines * line_size);
+  in_parallel(threads_, threads_, [&](int part) {
+    const Range rows = Range::part(rows_of(grad), part % row_parts, row_parts);
+    const Range own = Range::part(lines, part / row_parts, threads_ / row_parts);
+    float* const tiles = sums.part(part % row_parts);
+    std::fill(tiles + own.begin * line_size, tiles + own.end * line_size, 0.0f);
+    kernels_.add_weight_gradient(job, rows, own, tiles);
+  });
+  in_parallel(lines, threads_, [&](int64_t line) {
+    float* const total = sums.part(0) + line * line_size;
+    for (int part = 1; part < row_parts; ++part) {
+      std::transform(total, total + line_size, sums.part(part) + line * line_size, total,
+                     std::plus());
+    }
+    const int64_t tap = line / job.output_tiles;
+    const Range outputs = Range::part(grad.channels, line % job.output_tiles, job.output_tiles);
+    for (int i = 0; i < job.input_tiles; ++i) {
+      const Range inputs = Range::part(source.channels, i, job.input_tiles);
+      const float* tile = total + i * kernels_.tile_size;
+      for (int64_t output = outputs.begin; output < outputs.end; ++output) {
+        std::copy_n(tile, inputs.end - inputs.begin,
+                    result + (output * taps.count + tap) * source.channels + inputs.begin);
+        tile += kernels_.tile_inputs;
+      }
+    }
+  });
+}
+
+void Layers::activate(Map convolved, Norm norm, RunningStatistics running, Map target) const {
+  const int channels = convolved.channels, lanes = kernels_.lanes;
+  // Moments about one of the values lose nothing to a mean that is far from zero.
+  const Dtype dtype = kernels_.depth == 1 ? Dtype::kFloat32 : Dtype::kBfloat16;
+  for (int c = 0; c < channels; ++c) {
+    norm.mean[c] = load_element(static_cast<char*>(convolved.data), dtype, int64_t{c} * lanes);
+  }
+  Activation job{convolved, norm.mean, nullptr, norm.bias, lanes};
+  const auto totals = total_moments(job, norm.samples, lanes, threads_, kernels_.add_moments);
+  const double count = norm.samples * convolved.pixels;
+  for (int c = 0; c < channels; ++c) {
+    const double shift = totals[2 * c] / count;
+    const double variance = std::fabs(totals[2 * c + 1] / count - shift * shift);
+    norm.mean[c] += shift;
+    norm.inverse_std[c] = 1 / std::sqrt(variance + running.epsilon);
+    running.mean[c] += running.momentum * (norm.mean[c] - running.mean[c]);
+    running.variance[c] +=
+        running.momentum * (variance * count / (count - 1) - running.variance[c]);
+  }
+  const std::vector<float> scale = scales(norm, channels);
+  job.scale = scale.data();
+  over_rows(job, norm.samples, lanes, threads_, [&](const Activation& block, Range rows, int) {
+    kernels_.activate(block, target, rows);
+  });
+}
+
+void Layers::activate_backward(Map convolved, Norm norm, Map grad, float* weight_grad,
+                               float* bias_grad) const {
+  const int channels = convolved.channels, lanes = kernels_.lanes;
+  const std::vector<float> scale = scales(norm, channels);
+  const Activation job{convolved, norm.mean, scale.data(), norm.bias, lanes};
+  const auto add = [&](const Activation& block, Range rows, float* sums) {
+    kernels_.add_gradient_moments(block, grad, rows, sums);
+  };
+  const auto totals = total_moments(job, norm.samples, lanes, threads_, add);
+  const double count = norm.samples * convolved.pixels;
+  std::vector<float> offset(channels), slope(channels);
+  for (int c = 0; c < channels; ++c) {
+    bias_grad[c] = totals[2 * c];
+    weight_grad[c] = totals[2 * c + 1] * norm.inverse_std[c];
+    offset[c] = bias_grad[c] / count;
+    slope[c] = weight_grad[c] * norm.inverse_std[c] / count;
+  }
+  const ActivationGradient gradient{grad, offset.data(), slope.data()};
+  over_rows(job, norm.samples, lanes, threads_, [&](const Activation& block, Range rows, int) {
+    kernels_.activate_backward(block, gradient, rows);
+  });
+}
+
+}  // namespace gcdm::training
