@@ -1,10 +1,19 @@
-"""Writing files so that a crash or a full disk never leaves half of one."""
+"""Writing files so that none is replaced by mistake, and none is ever left half written."""
 
 import os
 import uuid
 from pathlib import Path
 
 StrPath = str | os.PathLike[str]
+
+
+def check_writable(file: Path, overwrite: bool) -> None:
+    if file.is_dir():
+        raise ValueError(f"{file} is a folder, where a file is to be written")
+    if file.exists() and not overwrite:
+        raise ValueError(f"{file} exists; choose another --out, or add --overwrite")
+    if file.parent.exists() and not file.parent.is_dir():
+        raise ValueError(f"{file.parent} is not a folder")
 
 
 def write_atomically(path: StrPath, content: bytes) -> None:

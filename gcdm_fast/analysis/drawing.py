@@ -2,6 +2,7 @@
 
 import functools
 import io
+import re
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -58,3 +59,8 @@ def shortened(text: str, width: int) -> str:
     """Cut in the middle, since names often differ only at one end."""
     half = (width - 1) // 2
     return text if len(text) <= width else f"{text[:half]}…{text[-half:]}"
+
+
+def legible(text: str) -> str:
+    """Without the control characters and stray surrogates that SVG and UTF-8 cannot hold."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)

@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from gcdm_fast import fields
+from gcdm_fast.analysis.extra import require
 from gcdm_fast.analysis.gradcam import Explanation, explain
-from gcdm_fast.analysis.outputs import check_writable, require
 from gcdm_fast.data import read_image
-from gcdm_fast.files import StrPath, write_atomically
+from gcdm_fast.data.preprocessing import known
+from gcdm_fast.files import StrPath, check_writable, write_atomically
 from gcdm_fast.models import MultiExitModel
 
 
@@ -24,11 +25,10 @@ def write_explanation(
         "the figure's suffix", Path(out).suffix.lower(), (".png", ".svg", ".pdf")
     )
     check_writable(Path(out), overwrite)
-    if model.preprocessing is None:
-        raise ValueError("the model's preprocessing is unknown; set model.preprocessing first")
+    preprocessing = known(model.preprocessing)
     from gcdm_fast.analysis.drawing import encode
     from gcdm_fast.analysis.gradcam_plot import plot_explanation
 
-    explanation = explain(model, model.preprocessing(read_image(image)), target)
+    explanation = explain(model, preprocessing(read_image(image)), target)
     write_atomically(out, encode(plot_explanation(explanation), suffix[1:]))
     return explanation

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gcdm_fast.analysis.outputs import require
+from gcdm_fast.analysis.extra import require
 from gcdm_fast.inference.folding import frozen_copy
 from gcdm_fast.models import MultiExitModel
 from gcdm_fast.models.attached import AttachedConfig

@@ -6,9 +6,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from gcdm_fast.analysis.drawing import shortened, styled
+from gcdm_fast.analysis.drawing import legible, shortened, styled
 from gcdm_fast.analysis.gradcam import Explanation
-from gcdm_fast.analysis.outputs import legible
 
 _MOST_COLUMNS = 8
 _INCHES = 1.6

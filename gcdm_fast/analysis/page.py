@@ -9,8 +9,7 @@ from matplotlib.figure import Figure
 from gcdm_fast import __version__
 from gcdm_fast.analysis import plots
 from gcdm_fast.analysis.accuracy import accuracy_at
-from gcdm_fast.analysis.drawing import encode
-from gcdm_fast.analysis.outputs import legible
+from gcdm_fast.analysis.drawing import encode, legible
 from gcdm_fast.analysis.results import Report, claims
 from gcdm_fast.analysis.rules import RULE_TITLES
 from gcdm_fast.analysis.uncertainty import SIGNALS

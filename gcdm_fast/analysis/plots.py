@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from gcdm_fast import fields
 from gcdm_fast.analysis.complete import Analysis
-from gcdm_fast.analysis.drawing import shortened, styled
-from gcdm_fast.analysis.outputs import legible
+from gcdm_fast.analysis.drawing import legible, shortened, styled
 from gcdm_fast.analysis.rules import RULE_TITLES, RULES
 from gcdm_fast.analysis.uncertainty import SIGNALS
 

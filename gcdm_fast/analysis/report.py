@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 
 from gcdm_fast import fields
+from gcdm_fast.analysis.extra import require
 from gcdm_fast.analysis.measuring import Progress, analyse_model
-from gcdm_fast.analysis.outputs import check_writable, require
 from gcdm_fast.analysis.results import Report, compare
 from gcdm_fast.analysis.sources import Sources, open_unlabelled
 from gcdm_fast.data import NAMED_DATA_SETS
-from gcdm_fast.files import StrPath, write_atomically
+from gcdm_fast.files import StrPath, check_writable, write_atomically
 from gcdm_fast.inference.outcomes import Loader
 from gcdm_fast.models import MultiExitModel, load_model
 from gcdm_fast.ops.decision import SCORES, Score

@@ -11,6 +11,7 @@ from rich.table import Table
 from gcdm_fast.cli import options
 from gcdm_fast.cli.batches import tracked_batches
 from gcdm_fast.cli.errors import printable
+from gcdm_fast.files import check_writable
 
 if TYPE_CHECKING:
     from gcdm_fast.data import LabelledImages
@@ -53,10 +54,7 @@ def calibrate(
     """Set exit thresholds on held-out images, for a budget or for an accuracy."""
     if (budget is None) == (max_accuracy_drop is None):
         raise ValueError("give either --budget or --max-accuracy-drop")
-    if out.is_dir():
-        raise ValueError(f"{out} is a folder; --out names the policy file")
-    if out.exists() and not overwrite:
-        raise ValueError(f"{out} exists; choose another --out, or add --overwrite")
+    check_writable(out, overwrite)
     from gcdm_fast import inference
 
     model = options.open_model(checkpoint, options.resolve_device(device), classes, mean, std)

@@ -1,5 +1,6 @@
 """The list of commands, and the entry point."""
 
+import gc
 from collections.abc import Callable
 
 import typer
@@ -14,6 +15,8 @@ from gcdm_fast.cli.info import info
 from gcdm_fast.cli.predict import predict
 from gcdm_fast.cli.report import report
 from gcdm_fast.cli.train import train
+
+_COLLECTIONS_PER_FULL_ONE = 200
 
 app = typer.Typer(
     help="Fast multi-exit image classifiers.",
@@ -37,7 +40,12 @@ for command in _COMMANDS:
 
 
 def main() -> None:
-    app(prog_name="gcdm-fast")
+    # Full collections walk all that torch defines: a second in all, during its import and at exit.
+    gc.set_threshold(*gc.get_threshold()[:2], _COLLECTIONS_PER_FULL_ONE)
+    try:
+        app(prog_name="gcdm-fast")
+    finally:
+        gc.freeze()
 
 
 if __name__ == "__main__":

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from gcdm_fast import fields
 from gcdm_fast.data.labelled import LabelledImages
-from gcdm_fast.data.preprocessing import Preprocessing
+from gcdm_fast.data.preprocessing import Preprocessing, known
 
 _MAX_WORKERS = 256
-# Below this side, reading is mostly Python, which holds the GIL, so threads gain nothing.
+# Below this side, reading is mostly Python, which holds the GIL, so a second thread gains nothing.
 _SMALLEST_THREADED_SIDE = 96
 
 Batch = TypeVar("Batch")
@@ -30,7 +30,7 @@ class ImageLoader:
     Args:
         batch_size: By default, what suits the device and the image size.
         workers: Threads that decode ahead; 0 decodes in the caller's. By default, torch's thread
-            count (at most 8), or 0 for small images.
+            count (at most 8), or 1 for small images.
     """
 
     def __init__(
@@ -42,13 +42,11 @@ class ImageLoader:
         workers: int | None = None,
         device: torch.device | str = "cpu",
     ) -> None:
-        if preprocessing is None:
-            raise ValueError("the model's preprocessing is unknown; set model.preprocessing first")
         self.dataset = dataset
-        self.preprocessing = preprocessing
+        self.preprocessing = known(preprocessing)
         self.device = torch.device(device)
         self.batch_size, self.workers = batch_size_and_workers(
-            preprocessing, self.device, batch_size, workers
+            self.preprocessing, self.device, batch_size, workers
         )
 
     def __len__(self) -> int:
@@ -77,7 +75,7 @@ def batch_size_and_workers(
         batch_size = _default_batch_size(preprocessing, device)
     if workers is None:
         threaded = max(preprocessing.image_size) >= _SMALLEST_THREADED_SIDE
-        workers = min(8, torch.get_num_threads()) if threaded else 0
+        workers = min(8, torch.get_num_threads()) if threaded else 1
     if not 0 <= workers <= _MAX_WORKERS:
         raise ValueError(f"workers must be from 0 to {_MAX_WORKERS}, got {workers!r}")
     return fields.integer("batch_size", batch_size, 1_000_000), workers

@@ -94,3 +94,9 @@ class Preprocessing:
             (left + width) * source_width / full_width,
             (top + height) * source_height / full_height,
         )
+
+
+def known(preprocessing: Preprocessing | None) -> Preprocessing:
+    if preprocessing is None:
+        raise ValueError("the model's preprocessing is unknown; set model.preprocessing first")
+    return preprocessing

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from gcdm_fast.data import Preprocessing, find_images, read_image
 from gcdm_fast.data.loader import batch_size_and_workers, read_ahead
+from gcdm_fast.data.preprocessing import known
 from gcdm_fast.files import StrPath
 from gcdm_fast.inference.engine import EarlyExit
 
@@ -36,9 +37,7 @@ def predict_files(
     workers: int | None = None,
 ) -> Iterator[FilePrediction]:
     """One result for each file, and for each image in each folder, in order."""
-    preprocessing = engine.model.preprocessing
-    if preprocessing is None:
-        raise ValueError("the model's preprocessing is unknown; set model.preprocessing first")
+    preprocessing = known(engine.model.preprocessing)
     batch_size, workers = batch_size_and_workers(preprocessing, engine.device, batch_size, workers)
     files = _files([paths] if isinstance(paths, str | os.PathLike) else paths)
     batches = iter(lambda: list(islice(files, batch_size)), [])

@@ -36,7 +36,12 @@ class Layout(NamedTuple):
         """From `[samples, channels, height, width]`, with zeros in the lanes that are left over."""
         if spare := -self.samples % self.lanes:
             batch = functional.pad(batch, (0, 0, 0, 0, 0, 0, 0, spare))
-        return torch.unflatten(batch, 0, (-1, self.lanes)).permute(0, 3, 4, 2, 1).contiguous().flatten(3)
+        return (
+            torch.unflatten(batch, 0, (-1, self.lanes))
+            .permute(0, 3, 4, 2, 1)
+            .contiguous()
+            .flatten(3)
+        )
 
     def vectors(self, pooled: Tensor) -> Tensor:
         """A new `[samples, channels]`, from a feature of one pixel."""
