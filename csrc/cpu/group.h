@@ -42,6 +42,12 @@ class SimdGroup {
 
   GCDM_INLINE Buffer buffer(int index) const { return {scratch_ + index * samples_ * row_size_}; }
 
+  // Past the last sample, this is only an address to prefetch.
+  GCDM_INLINE Rows following(Rows rows) const {
+    if (rows.data) rows.data += samples_ * rows.sample_stride * item_size(rows.dtype);
+    return rows;
+  }
+
   GCDM_INLINE Floats read(const float* source) const {
     return load_first<Floats>(reinterpret_cast<const char*>(source), samples_);
   }

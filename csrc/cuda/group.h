@@ -35,6 +35,9 @@ class LaneGroup {
     if (lane_ == 0) *destination = static_cast<T>(value);
   }
 
+  // Other groups have the next samples.
+  GCDM_INLINE Rows following(Rows) const { return {}; }
+
   GCDM_INLINE Buffer buffer(int index) const {
     const int groups = plan_.threads / plan_.lanes;
     const int group = thread_.index() / plan_.lanes;

@@ -62,17 +62,18 @@ struct Fusion : Job {
     const auto own = group.buffer(1);
     const float classes = logits.classes;
     S fused_total{};
+    const Rows prior = initial.rows(0, sample);
     if (initial) {
-      const Rows in = initial.rows(0, sample);
       fused_total = group.reduce([&](auto at) {
-        const V prior = at.load(in);
-        at.store(fused, prior);
-        return terms(sum(prior));
+        const V e = at.load(prior);
+        at.store(fused, e);
+        return terms(sum(e));
       })[0];
     }
     for (int exit = 0; exit < logits.exits; ++exit) {
       const Rows in = logits.rows(exit, sample);
-      const Rows next = logits.rows(exit + 1 < logits.exits ? exit + 1 : exit, sample);
+      const Rows next = exit + 1 < logits.exits ? logits.rows(exit + 1, sample)
+                                                : group.following(logits.rows(0, sample));
       const Rows out = as_floats(evidence.rows(exit, sample));
       const auto [own_total] = group.reduce(
           [&](auto at) {
@@ -80,7 +81,7 @@ struct Fusion : Job {
             at.store(own, e);
             return terms(sum(e));
           },
-          next, Written{out});
+          next, group.following(prior), Written{out});
 
       const bool starts = exit == 0 && !initial;
       const FusionStep<S> step(fused_total, own_total, classes);
@@ -168,7 +169,7 @@ struct FusionBackward : Job {
       const Rows upstream = grad_evidence.rows(exit, sample);
       const Rows out = grad_logits.rows(exit, sample);
       const bool starts = exit == 0 && !initial;
-      const Rows prior = exit > 0 ? evidence.rows(exit - 1, sample) : initial.rows(0, sample);
+      const Rows prior = prior_of(exit, sample);
       const int64_t index = logits.index(exit, sample);
       const S u = group.read(uncertainty + index);
       if (grad_uncertainty) grad_total -= group.read(grad_uncertainty + index) * u * u / classes;
@@ -176,14 +177,17 @@ struct FusionBackward : Job {
       const auto incoming = [&](auto at) {
         return load_optional(at, upstream) + (is_last ? V{} : at.load(grad_fused)) + at(grad_total);
       };
+      const int next = exit > 0 ? exit - 1 : logits.exits - 1;
+      const auto upcoming = [&](Rows rows) { return exit > 0 ? rows : group.following(rows); };
+      const Rows next_in = upcoming(logits.rows(next, sample));
+      const Rows next_upstream = upcoming(grad_evidence.rows(next, sample));
+      const Rows next_prior = upcoming(prior_of(next, sample));
       if (starts) {
-        group.each([&](auto at) { at.store(out, incoming(at) * evidence_of(at.load(in)).slope); });
+        group.each([&](auto at) { at.store(out, incoming(at) * evidence_of(at.load(in)).slope); },
+                   next_in, next_upstream, next_prior);
         return;
       }
 
-      const Rows next_in = exit > 0 ? logits.rows(exit - 1, sample) : Rows{};
-      const Rows next_upstream = exit > 0 ? grad_evidence.rows(exit - 1, sample) : Rows{};
-      const Rows next_prior = exit > 1 ? evidence.rows(exit - 2, sample) : Rows{};
       const auto [prior_total, own_total, grad_a0, grad_a1, cross] = group.reduce(
           [&](auto at) {
             const Evidence<V> e = evidence_of(at.load(in));
@@ -209,6 +213,11 @@ struct FusionBackward : Job {
     }
     const Rows out = grad_initial.rows(0, sample);
     group.each([&](auto at) { at.store(out, at.load(grad_fused) + at(grad_total)); });
+  }
+
+ private:
+  GCDM_INLINE Rows prior_of(int exit, int64_t sample) const {
+    return exit > 0 ? evidence.rows(exit - 1, sample) : initial.rows(0, sample);
   }
 };
 

@@ -25,7 +25,7 @@ struct Opinion : Job {
           at.store(evidence, e);
           return terms(sum(e));
         },
-        Written{out});
+        group.following(in), Written{out});
     const auto per_strength = 1.0f / (total + classes);
     group.each([&](auto at) { at.store(out, at.load(evidence) * at(per_strength)); });
     group.write(uncertainty + sample, classes * per_strength);
@@ -56,10 +56,12 @@ struct OpinionBackward : Job {
     const auto u = group.read(uncertainty + sample);
     if (grad_uncertainty) shared += group.read(grad_uncertainty + sample) * u;
     const auto per_strength = u / static_cast<float>(logits.classes);
-    group.each([&](auto at) {
-      const auto grad_evidence = (load_optional(at, upstream) - at(shared)) * at(per_strength);
-      at.store(out, grad_evidence * evidence_of(at.load(in)).slope);
-    });
+    group.each(
+        [&](auto at) {
+          const auto grad_evidence = (load_optional(at, upstream) - at(shared)) * at(per_strength);
+          at.store(out, grad_evidence * evidence_of(at.load(in)).slope);
+        },
+        group.following(in), group.following(upstream), group.following(beliefs));
   }
 };
 

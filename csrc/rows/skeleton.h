@@ -13,6 +13,7 @@
 //   reduce(body)         likewise; body returns terms(sum(x), largest(y), ...), and the result is a
 //                        Scalar for each. Lanes past the last class never enter them.
 //                        Both take further Rows, which are read soon, or Written ones, as hints;
+//   following(rows)      the same of the samples that this group takes next, or absent: a hint;
 //   buffer(i)            scratch, in which each lane reads only what it wrote;
 //   read(p), write(p, s) a Scalar in memory, as floats or int64, with the samples adjacent.
 //
