@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import asdict
 from functools import partial
+from tempfile import mkdtemp
 
 import numpy as np
 import pytest
@@ -17,10 +18,11 @@ from benchmarks.scoreboard import duration
 from gcdm_fast.data import ImageLoader, open_test_set
 
 COMMAND = "-m", "gcdm_fast.cli.main"
-# Preset: how many files, their (width, height), their format, and the peer's batch size.
+# The preset, how many files, their (width, height), their format, and the peer's batch size.
 FOLDERS = {
-    "msdnet_cifar_tiny": (10_000, (32, 32), "png", 100),
-    "msdnet_imagenet_step4": (512, (500, 375), "jpg", 16),
+    "small": ("msdnet_cifar_tiny", 10_000, (32, 32), "png", 100),
+    "many": ("msdnet_cifar_tiny", 100_000, (32, 32), "png", 100),
+    "large": ("msdnet_imagenet_step4", 512, (500, 375), "jpg", 16),
 }
 
 
@@ -54,12 +56,9 @@ def write_pictures(folder, count, size, suffix):
         Image.fromarray(coarse).resize(size).save(place / f"{index}.{suffix}")
 
 
-@pytest.mark.parametrize("preset", FOLDERS)
-@torch.no_grad()
-def test_end_to_end(race, record, tmp_path, preset):
-    """With random weights. The policy gives the exits fixed shares, for half the MACs."""
-    count, size, suffix, batch = FOLDERS[preset]
-    data, checkpoint, policy = (tmp_path / n for n in ("data", "model.safetensors", "policy.json"))
+def write_inputs(folder, preset, count, size, suffix):
+    """A model with random weights, and a policy that gives the exits fixed shares."""
+    data, checkpoint, policy = (folder / n for n in ("data", "model.safetensors", "policy.json"))
     write_pictures(data, count, size, suffix)
     torch.manual_seed(0)
     model = gf.create_model(preset).eval()
@@ -67,21 +66,54 @@ def test_end_to_end(race, record, tmp_path, preset):
     gf.save_model(model, checkpoint)
     loader = ImageLoader(open_test_set(data, model), model.preprocessing)
     gf.save_policy(gf.calibrate(model, loader, budget=0.5), policy)
+    return model, loader, data, checkpoint, policy
+
+
+@pytest.mark.parametrize("case", FOLDERS)
+@torch.no_grad()
+def test_end_to_end(race, record, tmp_path, case):
+    preset, count, size, suffix, batch = FOLDERS[case]
+    model, loader, data, checkpoint, policy = write_inputs(tmp_path, preset, count, size, suffix)
     onnx_program(model, torch.zeros(batch, *model.input_shape)).save(tmp_path / "model.onnx")
     settings = json.dumps(asdict(model.preprocessing))
+    options = {
+        "evaluate": [],
+        "calibrate": ["--budget=0.5", "--out", tmp_path / "new.json", "--overwrite"],
+        "predict": ["--policy", policy],
+    }
     ours = {
-        "evaluate": python(*COMMAND, "evaluate", checkpoint, data, "--device", "cpu"),
-        "predict": python(
-            *COMMAND, "predict", checkpoint, data, "--device=cpu", "--policy", policy
-        ),
+        name: python(*COMMAND, name, checkpoint, data, "--device=cpu", *own)
+        for name, own in options.items()
     }
     others = {
         "peer": python("-m", "benchmarks.peer_command", tmp_path / "model.onnx", data, settings),
         "import torch": python("-c", "import torch"),
         "decoding": lambda: [None for _ in loader.raw_batches()],
     }
-    times = race(ours | others, rounds=3)
+    times = race(ours | others, rounds=3, warm_up=False)
     for name in ours:
         detail = ", ".join(f"{key} {duration(times[key])}" for key in [name, *others])
-        case = f"{name}, {preset}, {count:,} files"
-        record("Commands", case, times["peer"] / times[name], at_least=2, detail=detail)
+        title = f"{name}, {preset}, {count:,} files"
+        record("Commands", title, times["peer"] / times[name], at_least=2, detail=detail)
+
+
+def test_commands_without_a_peer(race, record, tmp_path):
+    preset, *pictures, _ = FOLDERS["small"]
+    _, loader, data, checkpoint, _ = write_inputs(tmp_path, preset, *pictures)
+
+    def into(name):
+        return "--out", tmp_path / name, "--overwrite"
+
+    arguments = {
+        "info": [],
+        "demo": [],
+        "train": [data, "--model", preset, "--epochs=1", *into("run")],
+        "report": [checkpoint, data, *into("report")],
+        "explain": [checkpoint, loader.dataset.paths[0], *into("figure.png")],
+    }
+    calls = {name: python(*COMMAND, name, *own) for name, own in arguments.items()}
+    calls["export"] = lambda: python(
+        *COMMAND, "export", checkpoint, "--out", mkdtemp(dir=tmp_path)
+    )()
+    for name, seconds in race(calls, rounds=3, warm_up=False).items():
+        record(f"Commands without a peer, {preset}, {pictures[0]:,} files", name, seconds, " s")

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+from torchvision.models import resnet18
 
 import gcdm_fast as gf
 from benchmarks.model_peers import LastExit, full_depth_peers, onnx_runtime
@@ -114,7 +115,7 @@ def compare(measure, record, title, model, policy, batches, per_turn, rounds):
     record(title, "start-up", 1000 * start_up, " ms", detail=f"{engine.runtime} runtime")
 
 
-@pytest.mark.parametrize(("batch", "per_turn"), [(1, 100), (128, 2)])
+@pytest.mark.parametrize(("batch", "per_turn"), [(1, 100), (7, 20), (128, 2), (1280, 1)])
 @torch.no_grad()
 def test_trained_model(measure, record, trained, batch, per_turn):
     batches = [one for one in trained.images.split(batch) if len(one) == batch]
@@ -122,12 +123,21 @@ def test_trained_model(measure, record, trained, batch, per_turn):
     compare(measure, record, title, trained.model, trained.policy, batches, per_turn, rounds=8)
 
 
+LARGE_MODELS = {
+    "msdnet_imagenet_step4": partial(gf.create_model, "msdnet_imagenet_step4"),
+    "ranet_imagenet_gcdm": partial(gf.create_model, "ranet_imagenet_gcdm"),
+    "resnet18": lambda: gf.attach_exits(
+        resnet18(), ["layer1", "layer2", "layer3", "layer4"], num_classes=1000
+    ),
+}
+
+
 @pytest.mark.parametrize(("batch", "per_turn"), [(1, 16), (128, 1)])
-@pytest.mark.parametrize("preset", ["msdnet_imagenet_step4", "ranet_imagenet_gcdm"])
+@pytest.mark.parametrize("preset", LARGE_MODELS)
 @torch.no_grad()
-def test_imagenet_preset(measure, record, preset, batch, per_turn):
+def test_large_model(measure, record, preset, batch, per_turn):
     torch.manual_seed(0)
-    model = gf.create_model(preset).to(DEVICE).eval()
+    model = LARGE_MODELS[preset]().to(DEVICE).eval()
     images = torch.randn(128, *model.input_shape, device=DEVICE)
     logits = Runtimes(model).logits(images)
     outcomes = Outcomes.from_logits(logits, torch.zeros(len(images)))

@@ -15,7 +15,7 @@ from gcdm_fast.data import ClassFolders
 from gcdm_fast.data.augmentation import Augmentation
 from gcdm_fast.data.batches import TrainingBatches
 from gcdm_fast.training import Recipe, Trainer
-from gcdm_fast.training.hardware import feature_dtype, tuned_for_training
+from gcdm_fast.training.hardware import autocast, feature_dtype, tuned_for_training
 from tests.data.helpers import write_classes
 
 PRESETS = ["msdnet_cifar_even7", "ranet_c3_even"]
@@ -30,24 +30,30 @@ def tuned():
         yield
 
 
-def random_batch():
-    shape = (DEFAULTS.batch_size, 3, 32, 32)
-    return torch.randn(shape, device=DEVICE), torch.randint(100, shape[:1], device=DEVICE)
+def random_batch(model, batch):
+    images = torch.randn(batch, *model.input_shape, device=DEVICE)
+    return images, torch.randint(model.num_classes, (batch,), device=DEVICE)
 
 
-def ours(preset, precision):
-    trainer = Trainer(gf.create_model(preset).to(DEVICE), Recipe(precision=precision))
-    return partial(trainer.step, *random_batch(), RATE)
-
-
-def textbook(preset):
-    """The model's own forward: eager, float32, NCHW, with a `cat` in every layer."""
+def ours(preset, precision, batch=DEFAULTS.batch_size):
     model = gf.create_model(preset).to(DEVICE)
+    trainer = Trainer(model, Recipe(precision=precision))
+    return partial(trainer.step, *random_batch(model, batch), RATE)
+
+
+def textbook(
+    preset, batch=DEFAULTS.batch_size, dtype=torch.float32, layout=torch.contiguous_format
+):
+    """The model's own forward: eager, with a `cat` in every layer; by default float32 and NCHW."""
+    model = gf.create_model(preset).to(DEVICE, memory_format=layout)
     optimizer = torch.optim.SGD(model.parameters(), RATE, momentum=0.9, weight_decay=1e-4)
-    images, labels = random_batch()
+    images, labels = random_batch(model, batch)
+    images = images.contiguous(memory_format=layout)
 
     def step():
-        peers.gcdm_loss(model(images), labels, peers.softplus_by_parts).backward()
+        with autocast(DEVICE, dtype):
+            logits = model(images)
+        peers.gcdm_loss(logits, labels, peers.softplus_by_parts).backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -97,6 +103,31 @@ def test_speed(race, record, preset):
                 at_least=target,
                 detail=f"ours {speeds[name]:,.0f}, textbook {speeds[baseline]:,.0f} images/s",
             )
+
+
+@pytest.mark.parametrize(
+    ("preset", "batch"),
+    [
+        *[(preset, DEFAULTS.batch_size) for preset in PRESETS],
+        *[("msdnet_cifar_tiny", batch) for batch in (8, 100, 1280)],
+        ("msdnet_imagenet_step4", 32),
+    ],
+)
+def test_against_the_fastest_eager_way(race, record, preset, batch):
+    """Of the textbook, and the same with channels last and autocast to our default precision."""
+    dtype = feature_dtype("auto", DEVICE)
+    others = {
+        "textbook": textbook(preset, batch),
+        "channels last": textbook(preset, batch, dtype, torch.channels_last),
+    }
+    times = race({"ours": ours(preset, "auto", batch), **others}, rounds=5)
+    record(
+        "Training speed against the fastest eager way",
+        f"{case_name(preset, 'default')}, batch {batch}",
+        min(times[name] for name in others) / times["ours"],
+        at_least=2,
+        detail=", ".join(f"{name} {batch / t:,.0f}" for name, t in times.items()) + " images/s",
+    )
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -29,11 +29,17 @@ def synchronize() -> None:
 
 
 def take_turns(
-    rivals: Mapping[str, Call], rounds: int = 15, turn_seconds: float = _TURN_SECONDS
+    rivals: Mapping[str, Call],
+    rounds: int = 15,
+    turn_seconds: float = _TURN_SECONDS,
+    warm_up: bool = True,
 ) -> dict[str, float]:
-    """Each rival's median seconds per call. A turn repeats its call for about `turn_seconds`."""
-    repeats = {}
-    for name, call in rivals.items():
+    """Each rival's median seconds per call.
+
+    A turn repeats its call for about `turn_seconds`, or without `warm_up` makes it once.
+    """
+    repeats = dict.fromkeys(rivals, 1)
+    for name, call in rivals.items() if warm_up else ():
         call()
         repeats[name] = max(1, int(turn_seconds / seconds_per_call(call, 2)))
     samples: dict[str, list[float]] = {name: [] for name in rivals}
