@@ -19,6 +19,12 @@ template <int kRows, int kColumns>
 GCDM_INLINE void convolve_tile(const Convolution& job, const Tile<kRows>& tile, int panel) {
   const int inputs = job.source.channels, steps = (inputs + kDepth - 1) / kDepth;
   Floats sums[kRows][kColumns] = {};
+  constexpr int kLineElements = 64 / sizeof(Element);
+  for (int row = 0; row < kRows; ++row) {
+    for (int column = 0; column < kColumns * kWidth; column += kLineElements) {
+      __builtin_prefetch(tile.targets[row] + panel * kColumns * kWidth + column, 1);
+    }
+  }
   for (int tap = 0; tap < job.taps.count; ++tap) {
     if (tile.sources[0][tap] < 0) continue;
     const uint32_t* weights =
@@ -28,8 +34,11 @@ GCDM_INLINE void convolve_tile(const Convolution& job, const Tile<kRows>& tile, 
     for (int row = 0; row < kRows; ++row) {
       rows[row] = tile.images[row] + tile.sources[row][tap] * job.source.row_stride;
     }
+    // Each panel prefetches another row of the next tile.
+    const Element* const upcoming = rows[kRows - 1] + (1 + panel % kRows) * job.source.row_stride;
     int64_t input = 0;
     do {
+      __builtin_prefetch(upcoming + input * kWidth, 0, 2);
       Bits operands[kRows];
       GCDM_UNROLL
       for (int row = 0; row < kRows; ++row) {

@@ -38,7 +38,7 @@ struct Convolution {
   const int32_t* run_ends;
   int runs;
   // Panels of [taps, source channels / depth, panel_width] operands.
-  const uint32_t* weights;
+  uint32_t* weights;
   int panel_width;
   bool adds;
 };
@@ -72,8 +72,10 @@ struct Kernels {
   // The most outputs and inputs in a tile of a weight gradient, and the floats that hold one.
   int tile_outputs, tile_inputs, tile_size;
 
+  // Fills the job's weights from [outputs, taps, inputs], or if `transposed` from the reverse.
+  void (*pack)(const Convolution&, const float* weight, bool transposed, int part, int parts);
   void (*convolve)(const Convolution&, int part, int parts);
-  // Adds to [taps, output_tiles, input_tiles, tile_size], for a range of the first two.
+  // Adds to [taps, input_tiles, output_tiles, tile_size], for a range of the first two.
   void (*add_weight_gradient)(const WeightGradient&, Range rows, Range tiles, float* sums);
   // These two add to [channels, 2, lanes]: centred and its square; or the gradient that passes
   // the ReLU, and its product with centred.

@@ -85,22 +85,6 @@ int panel_width(int64_t outputs) {
   return 10 * padded(kWidePanel) <= 11 * padded(kNarrowPanel) ? kWidePanel : kNarrowPanel;
 }
 
-struct WeightStrides {
-  int64_t output, tap, input;
-};
-
-// Writes one output's weights to a column of a panel, `depth` of them to an operand.
-void pack(const float* weights, int64_t stride, int64_t count, int depth, uint32_t* column,
-          int width) {
-  const auto bits = [&](int64_t i) {
-    return i < count ? bit_cast<uint32_t>(weights[i * stride]) : 0;
-  };
-  for (int64_t i = 0; i < count; i += depth, column += width) {
-    *column =
-        depth == 1 ? bits(i) : round_to_bfloat16(bits(i)) | round_to_bfloat16(bits(i + 1)) << 16;
-  }
-}
-
 std::vector<float> scales(const Norm& norm, int channels) {
   std::vector<float> result(channels);
   for (int c = 0; c < channels; ++c) result[c] = norm.weight[c] * norm.inverse_std[c];
@@ -111,22 +95,13 @@ std::vector<float> scales(const Norm& norm, int channels) {
 
 void Layers::convolve(Convolution job, const float* weight, bool transposed) const {
   const int64_t inputs = job.source.channels, outputs = job.target.channels, taps = job.taps.count;
-  const int width = job.panel_width = panel_width(outputs), depth = kernels_.depth;
-  const int64_t lines = divide_up(outputs, width) * taps;
-  const int64_t line_size = divide_up(inputs, depth) * width;
-  const WeightStrides strides = transposed ? WeightStrides{1, outputs, taps * outputs}
-                                           : WeightStrides{taps * inputs, inputs, 1};
-  const std::unique_ptr<uint32_t[]> packed(new uint32_t[lines * line_size]);
-  in_parallel(lines, threads_, [&](int64_t line) {
-    uint32_t* const operands = packed.get() + line * line_size;
-    const int64_t first = line / taps * width;
-    std::fill_n(operands, line_size, 0);
-    for (int64_t output = first; output < std::min(first + width, outputs); ++output) {
-      pack(weight + output * strides.output + line % taps * strides.tap, strides.input, inputs,
-           depth, operands + (output - first), width);
-    }
-  });
+  job.panel_width = panel_width(outputs);
+  const int64_t padded_outputs = divide_up(outputs, job.panel_width) * job.panel_width;
+  const std::unique_ptr<uint32_t[]> packed(
+      new uint32_t[padded_outputs * taps * divide_up(inputs, kernels_.depth)]);
   job.weights = packed.get();
+  in_parallel(threads_, threads_,
+              [&](int part) { kernels_.pack(job, weight, transposed, part, threads_); });
   in_parallel(threads_, threads_, [&](int part) { kernels_.convolve(job, part, threads_); });
 }
 
@@ -134,8 +109,8 @@ void Layers::weight_gradient(Map source, Map grad, Taps taps, float* result) con
   const WeightGradient job{source, grad, taps,
                            static_cast<int>(divide_up(grad.channels, kernels_.tile_outputs)),
                            static_cast<int>(divide_up(source.channels, kernels_.tile_inputs))};
-  const int64_t lines = int64_t{taps.count} * job.output_tiles;
-  const int64_t line_size = int64_t{job.input_tiles} * kernels_.tile_size;
+  const int64_t lines = int64_t{taps.count} * job.input_tiles;
+  const int64_t line_size = int64_t{job.output_tiles} * kernels_.tile_size;
   int row_parts = std::clamp<int64_t>(rows_of(grad) / kFewestRowsPerPart, 1, threads_);
   while (threads_ % row_parts) --row_parts;
   const Sums sums(row_parts, lines * line_size);
@@ -152,10 +127,10 @@ void Layers::weight_gradient(Map source, Map grad, Taps taps, float* result) con
       std::transform(total, total + line_size, sums.part(part) + line * line_size, total,
                      std::plus());
     }
-    const int64_t tap = line / job.output_tiles;
-    const Range outputs = Range::part(grad.channels, line % job.output_tiles, job.output_tiles);
-    for (int i = 0; i < job.input_tiles; ++i) {
-      const Range inputs = Range::part(source.channels, i, job.input_tiles);
+    const int64_t tap = line / job.input_tiles;
+    const Range inputs = Range::part(source.channels, line % job.input_tiles, job.input_tiles);
+    for (int i = 0; i < job.output_tiles; ++i) {
+      const Range outputs = Range::part(grad.channels, i, job.output_tiles);
       const float* tile = total + i * kernels_.tile_size;
       for (int64_t output = outputs.begin; output < outputs.end; ++output) {
         std::copy_n(tile, inputs.end - inputs.begin,

@@ -21,6 +21,11 @@ GCDM_INLINE void store(Element* channel, Floats values) {
   *reinterpret_cast<Unaligned<Halves>::Type*>(channel) = Halves(_mm512_cvtneps_pbh(values));
 }
 
+// Both vectors, in order, as the elements of one.
+GCDM_INLINE Bits joined(const Floats (&vectors)[kDepth]) {
+  return Bits(_mm512_cvtne2ps_pbh(vectors[1], vectors[0]));
+}
+
 // Two adjacent channels as they are stored; the second reads as zeros if only one is left.
 GCDM_INLINE Bits load_operand(const Element* channels, int left = kDepth) {
   return Bits(_mm512_maskz_loadu_epi32(left < kDepth ? 0xff : 0xffff, channels));
@@ -62,6 +67,7 @@ GCDM_INLINE void store(Element* channel, Floats values) {
   *reinterpret_cast<LooseFloats*>(channel) = values;
 }
 
+GCDM_INLINE Bits joined(const Floats (&vectors)[kDepth]) { return Bits(vectors[0]); }
 GCDM_INLINE Bits load_operand(const Element* channel, int = kDepth) { return Bits(load(channel)); }
 GCDM_INLINE Bits load_repeated(const Element* channel) { return Bits(load(channel)); }
 GCDM_INLINE Bits by_sample(Bits operand) { return operand; }

@@ -13,7 +13,7 @@ constexpr int kTileOperands = kAccumulators / kTileOutputs;
 constexpr int kTileInputs = kTileOperands * kDepth;
 constexpr int kTileSize = (kTileOutputs * kTileInputs + kWidth - 1) / kWidth * kWidth;
 // Enough to outweigh the sum across the lanes, and few enough to stay in the cache.
-constexpr int kRowsAtOnce = 64;
+constexpr int kRowsAtOnce = 32;
 
 // The rows that one tap joins.
 struct Pairs {
@@ -36,6 +36,7 @@ __attribute__((noinline)) void add_tile(const Pairs& pairs, Range outputs, Range
     for (int i = 0; i < kOperands; ++i) {
       const int left = i + 1 < kOperands ? kDepth : left_for_last;
       operands[i] = load_operand(source + i * kDepth * kWidth, left);
+      __builtin_prefetch(source + (kOperands + i) * kDepth * kWidth, 0, 2);
     }
     GCDM_UNROLL
     for (int output = 0; output < kOutputs; ++output) {
@@ -93,14 +94,13 @@ void add_weight_gradient(const WeightGradient& job, Range rows, Range tiles, flo
   for (int64_t first = rows.begin; first < rows.end; first += kRowsAtOnce) {
     const Range some{first, first + kRowsAtOnce < rows.end ? first + kRowsAtOnce : rows.end};
     for (int64_t line = tiles.begin; line < tiles.end; ++line) {
-      const int output_tile = line % job.output_tiles;
-      if (output_tile == 0 || line == tiles.begin) {
-        find_pairs(job, some, line / job.output_tiles, pairs);
-      }
-      const Range outputs = Range::part(job.grad.channels, output_tile, job.output_tiles);
-      for (int i = 0; i < job.input_tiles && pairs.count; ++i) {
-        const Range inputs = Range::part(job.source.channels, i, job.input_tiles);
-        add_tile_of_size(pairs, outputs, inputs, sums + (line * job.input_tiles + i) * kTileSize);
+      const int input_tile = line % job.input_tiles;
+      if (input_tile == 0 || line == tiles.begin)
+        find_pairs(job, some, line / job.input_tiles, pairs);
+      const Range inputs = Range::part(job.source.channels, input_tile, job.input_tiles);
+      for (int i = 0; i < job.output_tiles && pairs.count; ++i) {
+        const Range outputs = Range::part(job.grad.channels, i, job.output_tiles);
+        add_tile_of_size(pairs, outputs, inputs, sums + (line * job.output_tiles + i) * kTileSize);
       }
     }
   }

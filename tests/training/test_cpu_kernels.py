@@ -123,7 +123,7 @@ def test_batch_norm_on_any_batch_and_far_from_zero(
 
 
 @settings(max_examples=15)
-@given(architectures(), st.integers(12, 40))
+@given(architectures(), st.integers(8, 40))
 def test_any_architecture_on_any_batch(architecture, batch):
     family, fields = architecture
     model = small_model(family, **fields)

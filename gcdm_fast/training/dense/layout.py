@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from gcdm_fast.data.augmentation import is_small
 from gcdm_fast.training.dense import cpu, steps
 from gcdm_fast.training.dense.features import Feature
 
@@ -27,8 +28,9 @@ class Layout(NamedTuple):
         samples = len(images)
         suits = images.is_cpu and parameter_dtype == torch.float32
         kernels = cpu.kernels_for(images.dtype) if suits else None
-        # With more lanes empty, torch's kernels are faster on wide networks.
-        if kernels is None or samples < 0.75 * kernels.lanes:
+        # With fewer of the lanes filled, torch's kernels are the faster.
+        least_filled = 0.25 if is_small((images.shape[2], images.shape[3])) else 0.75
+        if kernels is None or samples < max(2, least_filled * kernels.lanes):
             return cls(samples, 1, steps.unit)
         return cls(samples, kernels.lanes, partial(cpu.unit, kernels, samples))
 
