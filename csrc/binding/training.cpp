@@ -2,6 +2,8 @@
 
 #include <pybind11/stl.h>
 
+#include <algorithm>
+
 #include "binding/tensors.h"
 #include "cpu/cpu.h"
 #include "training/layers.h"
@@ -9,6 +11,7 @@
 namespace gcdm::binding {
 namespace {
 
+using namespace py::literals;
 using namespace training;
 
 void require(bool holds) {
@@ -41,8 +44,14 @@ Map read_like(const training::Kernels& kernels, py::handle tensor, const Map& li
 
 Taps read_taps(py::handle table, const Map& source, const Map& target) {
   const int width = table.attr("shape").cast<std::array<int, 2>>()[1];
-  require(source.groups == target.groups);
-  return {TensorReader::instance().dense<int32_t>(table, target.pixels * width), width - 1};
+  const int64_t size = target.pixels * width;
+  const int32_t* const entries = TensorReader::instance().dense<int32_t>(table, size);
+  int32_t last_source = 0;
+  for (const int32_t* entry = entries; entry < entries + size; entry += width) {
+    last_source = std::max(last_source, *std::max_element(entry + 1, entry + width));
+  }
+  require(source.groups == target.groups && last_source < source.pixels);
+  return {entries, width - 1};
 }
 
 Norm read_norm(py::handle module, py::handle statistics, int64_t samples, const Map& convolved,
@@ -111,7 +120,8 @@ void activate_backward(const training::Kernels& kernels, py::handle convolved, p
 void bind_training(py::module_& module) {
   py::class_<training::Kernels>(module, "TrainingKernels")
       .def_readonly("lanes", &training::Kernels::lanes)
-      .def("convolve", &convolve)
+      .def("convolve", &convolve, "source"_a, "weight"_a, "table"_a, "run_ends"_a, "target"_a,
+           "transposed"_a = false, "adds"_a = false)
       .def("weight_gradient", &weight_gradient)
       .def("activate", &activate)
       .def("activate_backward", &activate_backward);

@@ -75,8 +75,8 @@ struct Kernels {
   // Fills the job's weights from [outputs, taps, inputs], or if `transposed` from the reverse.
   void (*pack)(const Convolution&, const float* weight, bool transposed, int part, int parts);
   void (*convolve)(const Convolution&, int part, int parts);
-  // Adds to [taps, input_tiles, output_tiles, tile_size], for a range of the first two.
-  void (*add_weight_gradient)(const WeightGradient&, Range rows, Range tiles, float* sums);
+  // Adds to [taps, input_tiles, output_tiles, tile_size], for some strips: places in the first two.
+  void (*add_weight_gradient)(const WeightGradient&, Range rows, Range strips, float* sums);
   // These two add to [channels, 2, lanes]: centred and its square; or the gradient that passes
   // the ReLU, and its product with centred.
   void (*add_moments)(const Activation&, Range rows, float* sums);

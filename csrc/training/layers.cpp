@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -109,26 +110,28 @@ void Layers::weight_gradient(Map source, Map grad, Taps taps, float* result) con
   const WeightGradient job{source, grad, taps,
                            static_cast<int>(divide_up(grad.channels, kernels_.tile_outputs)),
                            static_cast<int>(divide_up(source.channels, kernels_.tile_inputs))};
-  const int64_t lines = int64_t{taps.count} * job.input_tiles;
-  const int64_t line_size = int64_t{job.output_tiles} * kernels_.tile_size;
-  int row_parts = std::clamp<int64_t>(rows_of(grad) / kFewestRowsPerPart, 1, threads_);
-  while (threads_ % row_parts) --row_parts;
-  const Sums sums(row_parts, lines * line_size);
+  // A strip is the tiles of one tap and some inputs.
+  const int64_t strips = int64_t{taps.count} * job.input_tiles;
+  const int64_t strip_size = int64_t{job.output_tiles} * kernels_.tile_size;
+  // Threads share out the rows, each with its own sums, or where those are large the strips.
+  const bool by_rows = rows_of(grad) >= kFewestRowsPerPart * threads_ || strips < 2 * threads_;
+  const int row_parts = by_rows ? threads_ : 1;
+  const Sums sums(row_parts, strips * strip_size);
   in_parallel(threads_, threads_, [&](int part) {
     const Range rows = Range::part(rows_of(grad), part % row_parts, row_parts);
-    const Range own = Range::part(lines, part / row_parts, threads_ / row_parts);
+    const Range own = Range::part(strips, part / row_parts, threads_ / row_parts);
     float* const tiles = sums.part(part % row_parts);
-    std::fill(tiles + own.begin * line_size, tiles + own.end * line_size, 0.0f);
+    std::fill(tiles + own.begin * strip_size, tiles + own.end * strip_size, 0.0f);
     kernels_.add_weight_gradient(job, rows, own, tiles);
   });
-  in_parallel(lines, threads_, [&](int64_t line) {
-    float* const total = sums.part(0) + line * line_size;
+  in_parallel(strips, threads_, [&](int64_t strip) {
+    float* const total = sums.part(0) + strip * strip_size;
     for (int part = 1; part < row_parts; ++part) {
-      std::transform(total, total + line_size, sums.part(part) + line * line_size, total,
+      std::transform(total, total + strip_size, sums.part(part) + strip * strip_size, total,
                      std::plus());
     }
-    const int64_t tap = line / job.input_tiles;
-    const Range inputs = Range::part(source.channels, line % job.input_tiles, job.input_tiles);
+    const int64_t tap = strip / job.input_tiles;
+    const Range inputs = Range::part(source.channels, strip % job.input_tiles, job.input_tiles);
     for (int i = 0; i < job.output_tiles; ++i) {
       const Range outputs = Range::part(grad.channels, i, job.output_tiles);
       const float* tile = total + i * kernels_.tile_size;

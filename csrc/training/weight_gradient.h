@@ -88,19 +88,19 @@ GCDM_INLINE void find_pairs(const WeightGradient& job, Range rows, int tap, Pair
   }
 }
 
-void add_weight_gradient(const WeightGradient& job, Range rows, Range tiles, float* sums) {
+void add_weight_gradient(const WeightGradient& job, Range rows, Range strips, float* sums) {
   [[maybe_unused]] const SubnormalsFlushed flushed;
   Pairs pairs;
   for (int64_t first = rows.begin; first < rows.end; first += kRowsAtOnce) {
     const Range some{first, first + kRowsAtOnce < rows.end ? first + kRowsAtOnce : rows.end};
-    for (int64_t line = tiles.begin; line < tiles.end; ++line) {
-      const int input_tile = line % job.input_tiles;
-      if (input_tile == 0 || line == tiles.begin)
-        find_pairs(job, some, line / job.input_tiles, pairs);
+    for (int64_t strip = strips.begin; strip < strips.end; ++strip) {
+      const int input_tile = strip % job.input_tiles;
+      if (input_tile == 0 || strip == strips.begin)
+        find_pairs(job, some, strip / job.input_tiles, pairs);
       const Range inputs = Range::part(job.source.channels, input_tile, job.input_tiles);
       for (int i = 0; i < job.output_tiles && pairs.count; ++i) {
         const Range outputs = Range::part(job.grad.channels, i, job.output_tiles);
-        add_tile_of_size(pairs, outputs, inputs, sums + (line * job.output_tiles + i) * kTileSize);
+        add_tile_of_size(pairs, outputs, inputs, sums + (strip * job.output_tiles + i) * kTileSize);
       }
     }
   }

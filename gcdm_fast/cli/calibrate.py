@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 from rich.console import Console
-from rich.table import Table
 
 from gcdm_fast.cli import options
 from gcdm_fast.cli.batches import tracked_batches
 from gcdm_fast.cli.errors import printable
+from gcdm_fast.cli.tables import figures_table
 from gcdm_fast.files import check_writable
 
 if TYPE_CHECKING:
@@ -93,9 +93,7 @@ def _held_out_images(
 def _show(policy: "ExitPolicy", source: str, out: str) -> None:
     result = policy.calibration
     assert result is not None
-    table = Table()
-    for title in ("Exit", "Threshold", "Leaving (%)"):
-        table.add_column(title, justify="right")
+    table = figures_table("Exit", "Threshold", "Leaving (%)")
     thresholds = [f"{threshold:.4g}" for threshold in policy.thresholds]
     for number, row in enumerate(zip([*thresholds, ""], result.exit_shares, strict=True), 1):
         table.add_row(str(number), row[0], f"{100 * row[1]:.1f}")

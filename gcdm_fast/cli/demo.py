@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Table
 
 from gcdm_fast.cli import options
+from gcdm_fast.cli.tables import by_exit_table, figures_table
 
 if TYPE_CHECKING:
     from gcdm_fast.demo import DemoResult
@@ -44,20 +45,19 @@ def demo(
     )
 
 
-def _table(*titles: str) -> Table:
-    return Table(*(Column(title, justify="right") for title in titles))
-
-
 def _accuracy_table(result: "DemoResult") -> Table:
-    table = _table("Exit", "MACs (M)", "Top-1 plain", "Top-1 fused", "Leaving here (%)")
-    rows = zip(result.macs, result.plain, result.fused, result.leaving, strict=True)
-    for number, (macs, *percentages) in enumerate(rows, 1):
-        table.add_row(str(number), *(f"{figure:.2f}" for figure in (macs / 1e6, *percentages)))
-    return table
+    return by_exit_table(
+        {
+            "MACs (M)": [macs / 1e6 for macs in result.macs],
+            "Top-1 plain": result.plain,
+            "Top-1 fused": result.fused,
+            "Leaving here (%)": result.leaving,
+        }
+    )
 
 
 def _speed_table(result: "DemoResult") -> Table:
-    table = _table("Batch", "Way", "Images/s", "Early exit's speed-up")
+    table = figures_table("Batch", "Way", "Images/s", "Early exit's speed-up")
     for timing in result.timings:
         table.add_row(str(timing.batch_size), "Early exit", f"{1 / timing.early_exit:,.0f}")
         rivals = {"Our engine": timing.full_depth, "Eager PyTorch": timing.pytorch}
@@ -69,7 +69,7 @@ def _speed_table(result: "DemoResult") -> Table:
 
 
 def _fusion_table(result: "DemoResult") -> Table:
-    table = _table("Batch", "Our fuse", "The same in plain PyTorch")
+    table = figures_table("Batch", "Our fuse", "The same in plain PyTorch")
     for timing in result.timings:
         cells = (
             f"{1e6 * seconds * timing.batch_size:,.1f} µs ({seconds / timing.pytorch:.3%})"

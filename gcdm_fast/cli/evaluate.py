@@ -11,6 +11,7 @@ from rich.table import Table
 from gcdm_fast.cli import options
 from gcdm_fast.cli.batches import tracked_batches
 from gcdm_fast.cli.errors import printable
+from gcdm_fast.cli.tables import by_exit_table, figures_table
 
 if TYPE_CHECKING:
     from gcdm_fast.inference import BudgetPoint, Evaluation
@@ -54,19 +55,19 @@ def evaluate(
 
 
 def _table(result: "Evaluation", macs: list[int]) -> Table:
-    table = Table()
-    for title in ("Exit", "MACs (M)", "Top-1 plain", "Top-1 fused", "Top-5 plain", "Top-5 fused"):
-        table.add_column(title, justify="right")
-    rows = zip(macs, result.plain, result.fused, result.plain_top5, result.fused_top5, strict=True)
-    for number, (cost, *percentages) in enumerate(rows, 1):
-        table.add_row(str(number), f"{cost / 1e6:,.2f}", *(f"{p:.2f}" for p in percentages))
-    return table
+    return by_exit_table(
+        {
+            "MACs (M)": [cost / 1e6 for cost in macs],
+            "Top-1 plain": result.plain,
+            "Top-1 fused": result.fused,
+            "Top-5 plain": result.plain_top5,
+            "Top-5 fused": result.fused_top5,
+        }
+    )
 
 
 def _curve_table(plain: "list[BudgetPoint]", fused: "list[BudgetPoint]") -> Table:
-    table = Table()
-    for title in ("Ratio", "MACs (M) plain", "Top-1 plain", "MACs (M) fused", "Top-1 fused"):
-        table.add_column(title, justify="right")
+    table = figures_table("Ratio", "MACs (M) plain", "Top-1 plain", "MACs (M) fused", "Top-1 fused")
     for pair in zip(plain, fused, strict=True):
         figures = [figure for point in pair for figure in (point.macs / 1e6, point.accuracy)]
         table.add_row(*(f"{figure:,.2f}" for figure in (pair[0].ratio, *figures)))

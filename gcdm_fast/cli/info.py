@@ -2,7 +2,6 @@
 
 import json
 import platform
-from typing import Annotated
 
 import typer
 from rich.console import Console
@@ -10,11 +9,10 @@ from rich.table import Table
 from rich.text import Text
 
 from gcdm_fast import __version__
+from gcdm_fast.cli import options
 
 
-def info(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
-) -> None:
+def info(as_json: options.AsJson = False) -> None:
     """Show which backends work here, and why any does not."""
     import torch
 

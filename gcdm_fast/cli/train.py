@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
-from rich.table import Table
 
 from gcdm_fast.cli import options
 from gcdm_fast.cli.errors import printable
+from gcdm_fast.cli.tables import by_exit_table
 
 if TYPE_CHECKING:
     from gcdm_fast.training import TrainingResult
@@ -163,9 +163,4 @@ def _print_table(result: "TrainingResult") -> None:
     for name, scores in {"Validation": result.best.validation, "Test": result.test}.items():
         if scores is not None:
             columns |= {f"{name} plain": scores.plain, f"{name} fused": scores.fused}
-    table = Table()
-    for title in ("Exit", *columns):
-        table.add_column(title, justify="right")
-    for number, percentages in enumerate(zip(*columns.values(), strict=True), 1):
-        table.add_row(str(number), *(f"{value:.2f}" for value in percentages))
-    Console().print(table)
+    Console().print(by_exit_table(columns))

@@ -99,5 +99,5 @@ def read_ahead(read: Callable[[Key], Batch], keys: Iterable[Key], workers: int) 
 
 def _default_batch_size(preprocessing: Preprocessing, device: torch.device) -> int:
     """A CPU is fastest while the features fit its cache; an accelerator needs more to stay busy."""
-    pixels_per_batch = 2**17 if device.type == "cpu" else 2**22
+    pixels_per_batch = 2**18 if device.type == "cpu" else 2**22
     return min(max(pixels_per_batch // math.prod(preprocessing.image_size), 8), 1024)

@@ -76,8 +76,8 @@ def test_any_convolution_and_its_gradients_are_exact_on_integers(
     weight_grad = torch.empty_like(packed)
     forward, backward = cpu.convolution_taps(size, side, stride)
     with threads(thread_count):
-        kernels.convolve(source, packed, *forward, result, False, False)
-        kernels.convolve(upstream, packed, *backward, total, True, True)
+        kernels.convolve(source, packed, *forward, result)
+        kernels.convolve(upstream, packed, *backward, total, transposed=True, adds=True)
         kernels.weight_gradient(source, upstream, forward.table, weight_grad)
     assert torch.equal(result, interleaved(expected, kernels, dtype))
     assert torch.equal(total, interleaved(inputs + inputs.grad, kernels, dtype))
@@ -128,7 +128,7 @@ def test_any_architecture_on_any_batch(architecture, batch):
     family, fields = architecture
     model = small_model(family, **fields)
     twin, images = copy.deepcopy(model), images_for(model, batch)
-    assert Layout.suiting(images, torch.float32).lanes > 1
+    assert Layout.suiting(images, next(twin.parameters())).lanes > 1
     actual = outcome(twin, DenseNetwork(twin, torch.float32), images)
     for ours, expected in zip(actual, outcome(model.double(), model, images.double()), strict=True):
         assert relative_error(ours, expected) < 2e-3
@@ -142,10 +142,16 @@ def test_a_nan_reaches_the_logits(dtype):
     assert DenseNetwork(model, dtype)(images).isnan().all()
 
 
+def test_tables_stay_on_the_cpu_whatever_the_default_device():
+    with torch.device("meta"):
+        assert all(taps.table.is_cpu for taps in cpu.convolution_taps((13, 2), 3, 2))
+
+
 def test_tensors_that_do_not_fit_are_refused():
     kernels = cpu.kernels_for(torch.float32)
     taps, _ = cpu.convolution_taps((4, 4), 1, 1)
     feature, weight = torch.zeros(1, 4, 4, kernels.lanes), torch.zeros(1, 1, 1, 1)
-    for source, target in [(feature.bfloat16(), feature), (feature, feature[:, :2])]:
+    half = feature[:, :2]
+    for source, target in [(feature.bfloat16(), feature), (feature, half), (half, feature)]:
         with pytest.raises(ValueError, match="kernel got"):
-            kernels.convolve(source, weight, *taps, target, False, False)
+            kernels.convolve(source, weight, *taps, target)

@@ -18,10 +18,9 @@ def window(
     dilation: Pair = (1, 1),
 ) -> Tensor:
     """[pixels, taps] of a sliding window, with -1 in the padding."""
-    numbers = torch.arange(1, size[0] * size[1] + 1, dtype=torch.float64).view(1, *size)
-    return (
-        (functional.unfold(numbers, kernel, dilation, padding, stride) - 1).t().int().contiguous()
-    )
+    numbers = torch.arange(1, size[0] * size[1] + 1, dtype=torch.float64, device="cpu")
+    patches = functional.unfold(numbers.view(1, *size), kernel, dilation, padding, stride)
+    return (patches - 1).t().int().contiguous()
 
 
 @lru_cache(maxsize=256)
@@ -34,7 +33,7 @@ def bilinear(size: Pair, new_size: Pair) -> tuple[Tensor, Tensor]:
 
 
 def _linear(length: int, new_length: int) -> tuple[Tensor, Tensor]:
-    position = torch.linspace(0, length - 1, new_length, dtype=torch.float64)
+    position = torch.linspace(0, length - 1, new_length, dtype=torch.float64, device="cpu")
     below = position.floor()
     neighbours = torch.stack([below, (below + 1).clamp(max=length - 1)], dim=1)
     return neighbours, torch.stack([1 - (position - below), position - below], dim=1)

@@ -55,7 +55,7 @@ def unit(
     weight = conv.weight.detach().permute(0, 2, 3, 1).contiguous()
     size = -(-height // stride), -(-width // stride)
     convolved = source.values.new_empty(groups, *size, conv.out_channels * kernels.lanes)
-    kernels.convolve(source.values, weight, *forward_taps, convolved, False, False)
+    kernels.convolve(source.values, weight, *forward_taps, convolved)
     store, statistics = Store(torch.empty_like(convolved)), weight.new_empty(2, conv.out_channels)
     kernels.activate(convolved, norm, statistics, samples, store.values)
     if conv.bias is not None:  # BatchNorm cancels it everywhere else.
@@ -67,13 +67,16 @@ def unit(
         norm_grads = torch.empty_like(norm.weight), torch.empty_like(norm.bias)
         kernels.activate_backward(convolved, norm, statistics, samples, store.grad, *norm_grads)
         gradients[norm.weight], gradients[norm.bias] = norm_grads
-        grad, weight_grad = convolved, torch.empty_like(weight)
+        grad = convolved  # Which that call overwrote.
+        weight_grad = torch.empty_like(weight)
         kernels.weight_gradient(source.values, grad, forward_taps.table, weight_grad)
         gradients[conv.weight] = weight_grad.permute(0, 3, 1, 2)
         if source.store.needs_grad:
             adds = not source.is_untouched()
             if not adds:
                 source.add_grad(torch.empty_like(source.values))
-            kernels.convolve(grad, weight, *backward_taps, source.grad(), True, adds)
+            kernels.convolve(
+                grad, weight, *backward_taps, source.grad(), transposed=True, adds=adds
+            )
 
     return Feature(store), backward

@@ -24,15 +24,15 @@ class Layout(NamedTuple):
     unit: Callable[[Feature, nn.Conv2d, nn.BatchNorm2d], tuple[Feature, steps.Backward]]
 
     @classmethod
-    def suiting(cls, images: Tensor, parameter_dtype: torch.dtype) -> "Layout":
-        samples = len(images)
-        suits = images.is_cpu and parameter_dtype == torch.float32
-        kernels = cpu.kernels_for(images.dtype) if suits else None
-        # With fewer of the lanes filled, torch's kernels are the faster.
-        least_filled = 0.25 if is_small((images.shape[2], images.shape[3])) else 0.75
-        if kernels is None or samples < max(2, least_filled * kernels.lanes):
-            return cls(samples, 1, steps.unit)
-        return cls(samples, kernels.lanes, partial(cpu.unit, kernels, samples))
+    def suiting(cls, images: Tensor, parameter: Tensor) -> "Layout":
+        samples, _, height, width = images.shape
+        suits = images.is_cpu and parameter.is_cpu and parameter.dtype == torch.float32
+        if suits and samples > 1 and (kernels := cpu.kernels_for(images.dtype)):
+            filled = samples / (samples + -samples % kernels.lanes)
+            # With fewer of the lanes filled, torch's kernels are the faster.
+            if filled >= (0.25 if is_small((height, width)) else 0.75):
+                return cls(samples, kernels.lanes, partial(cpu.unit, kernels, samples))
+        return cls(samples, 1, steps.unit)
 
     def interleaved(self, batch: Tensor) -> Tensor:
         """From `[samples, channels, height, width]`, with zeros in the lanes that are left over."""

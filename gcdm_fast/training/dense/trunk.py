@@ -49,7 +49,7 @@ class Trunk:
 
     def __call__(self, images: Tensor) -> tuple[Sequence[Tensor], Differentiate]:
         """Return each exit's pooled vector, and a backward that may be called once."""
-        layout = Layout.suiting(images, self.parameters[0].dtype)
+        layout = Layout.suiting(images, self.parameters[0])
         first = Store(layout.interleaved(images), needs_grad=False)
         values: dict[fx.Node, Any] = {self.nodes[0]: Feature(first)}
         tape: list[Backward] = []

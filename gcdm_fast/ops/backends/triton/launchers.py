@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from gcdm_fast.ops.backends.triton.fusion import fuse_backward_kernel, fuse_kernel
-from gcdm_fast.ops.backends.triton.loss import loss_backward_kernel, loss_kernel, total_kernel
+from gcdm_fast.ops.backends.triton.loss import loss_kernel, total_kernel
+from gcdm_fast.ops.backends.triton.loss_backward import loss_backward_kernel
 from gcdm_fast.ops.backends.triton.opinion import opinion_backward_kernel, opinion_kernel
 from gcdm_fast.ops.logits import Exits, stacked
 from gcdm_fast.ops.loss_options import NO_REDUCTION, LossOptions
