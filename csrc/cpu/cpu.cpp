@@ -7,6 +7,9 @@
 #include <cstdlib>
 #include <memory>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
 #endif
@@ -33,8 +36,11 @@ int64_t cost(Shape shape) {
 std::vector<InstructionSet> instruction_sets() {
   std::vector<InstructionSet> sets;
 #ifdef __x86_64__
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-                    __builtin_cpu_supports("f16c");
+  // Clang's builtin does not know F16C.
+  unsigned eax, ebx, features, edx;
+  __cpuid(1, eax, ebx, features, edx);
+  const bool avx2 =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (features & bit_F16C);
   if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     sets.push_back({"avx512", run_avx512, &network::steps_avx512, &training::kernels_avx512});

@@ -188,12 +188,12 @@ GCDM_INLINE float across_lanes(Vector vector) {
 
 template <int kPart, int kHalf, int... kLanes>
 GCDM_INLINE Floats halves_of(Floats a, Floats b, std::integer_sequence<int, kLanes...>) {
-  constexpr Mask kSources = {(kLanes % kPart + kLanes / (2 * kPart) * 2 * kPart + kHalf * kPart +
-                              kLanes / kPart % 2 * kWidth)...};
+  constexpr int kSources[] = {(kLanes % kPart + kLanes / (2 * kPart) * 2 * kPart + kHalf * kPart +
+                               kLanes / kPart % 2 * kWidth)...};
 #ifdef __clang__
   return __builtin_shufflevector(a, b, kSources[kLanes]...);
 #else
-  return __builtin_shuffle(a, b, kSources);
+  return __builtin_shuffle(a, b, Mask{kSources[kLanes]...});
 #endif
 }
 

@@ -51,7 +51,9 @@ GCDM_INLINE Floats by_channel(Floats sums) {
 }
 
 GCDM_INLINE Floats add_products(Floats sums, Bits a, Bits b) {
-  return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
+  // Clang 16 crashes on the intrinsic.
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
 }
 
 #else
