@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from gcdm_fast.analysis import name_checkpoints, outputs, write_report
+from gcdm_fast.analysis import extra, name_checkpoints, write_report
 from gcdm_fast.analysis.sources import Sources, open_unlabelled
 from gcdm_fast.data import ClassFolders, SplitRecord
 from tests.data.helpers import write_classes, write_fashion_mnist
@@ -89,6 +89,6 @@ def test_models_scored_on_different_images_are_not_paired(tmp_path):
 
 
 def test_a_missing_library_is_named_before_any_work(monkeypatch, tmp_path):
-    monkeypatch.setattr(outputs, "find_spec", lambda name: name != "jinja2")
+    monkeypatch.setattr(extra, "find_spec", lambda name: name != "jinja2")
     with pytest.raises(ValueError, match=r"needs jinja2, from the analysis extra"):
         write_report("nowhere", "nothing", tmp_path)
