@@ -29,8 +29,7 @@ Map read_map(const training::Kernels& kernels, py::handle tensor) {
   const auto shape = tensor.attr("shape").cast<std::array<int64_t, 4>>();
   const py::object rows = tensor.attr("view")(-1, shape[3]);
   const auto strides = rows.attr("stride")().cast<std::array<int64_t, 2>>();
-  const Dtype dtype = kernels.depth == 1 ? Dtype::kFloat32 : Dtype::kBfloat16;
-  require(TensorReader::instance().dtype_of(tensor) == dtype && strides[1] == 1 &&
+  require(TensorReader::instance().dtype_of(tensor) == kernels.dtype() && strides[1] == 1 &&
           shape[3] % kernels.lanes == 0);
   return {TensorReader::instance().address(tensor), shape[0], shape[1] * shape[2],
           static_cast<int>(shape[3] / kernels.lanes), strides[0]};

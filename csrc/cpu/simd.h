@@ -156,6 +156,12 @@ GCDM_INLINE Vector load_first(const char* address, int count) {
 #endif
 }
 
+// A whole vector, or the `count` floats that are left.
+GCDM_INLINE Floats load_up_to(const float* source, int count) {
+  if (count >= kWidth) return *reinterpret_cast<const LooseFloats*>(source);
+  return load_first<Floats>(reinterpret_cast<const char*>(source), count);
+}
+
 template <class Vector>
 GCDM_INLINE void store_first(char* address, int count, Vector vector) {
   constexpr bool kIsFloats = sizeof(Vector) == sizeof(Floats);

@@ -14,11 +14,6 @@ GCDM_INLINE float* address(const Sample& sample, const Place& place, int64_t pix
   return sample.memory[place.memory] + place.offset + pixel * place.pixel_stride;
 }
 
-GCDM_INLINE Floats load(const float* source, int count) {
-  if (count >= kWidth) return *reinterpret_cast<const LooseFloats*>(source);
-  return load_first<Floats>(reinterpret_cast<const char*>(source), count);
-}
-
 GCDM_INLINE void store(float* destination, int count, Floats values) {
   if (count < kWidth) return store_first(reinterpret_cast<char*>(destination), count, values);
   *reinterpret_cast<LooseFloats*>(destination) = values;
@@ -86,7 +81,7 @@ GCDM_INLINE void convolve_tile(const Step& step, const float* panel, int channel
       const int lanes = v + 1 < kVectors ? kWidth : in_last_vector;
       Floats values = sums[row][v];
       if (step.residual.memory != kNowhere) {
-        values += load(address(*sample, step.residual, pixel) + channel + v * kWidth, lanes);
+        values += load_up_to(address(*sample, step.residual, pixel) + channel + v * kWidth, lanes);
       }
       store(output + v * kWidth, lanes, maximum(floor, values));
     }
@@ -152,7 +147,7 @@ void combine_taps(const Step& shared_step, Share share) {
       Floats result = Floats{} + (kKind == Kind::kMaximum ? -__builtin_inff() : 0.0f);
       for (int64_t tap = first_tap; tap < first_tap + step.taps; ++tap) {
         const Floats values =
-            load(image + step.sources[tap] * step.input.pixel_stride + channel, lanes);
+            load_up_to(image + step.sources[tap] * step.input.pixel_stride + channel, lanes);
         if constexpr (kKind == Kind::kMaximum) {
           result = select(values != values, values, maximum(values, result));
         } else {

@@ -84,6 +84,8 @@ struct Kernels {
   void (*activate)(const Activation&, const Map& target, Range rows);
   // Overwrites `convolved` with its gradient.
   void (*activate_backward)(const Activation&, const ActivationGradient&, Range rows);
+
+  GCDM_INLINE Dtype dtype() const { return depth == 1 ? Dtype::kFloat32 : Dtype::kBfloat16; }
 };
 
 inline constexpr int kWidePanel = 6, kNarrowPanel = 4;

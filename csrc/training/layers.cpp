@@ -147,9 +147,9 @@ void Layers::weight_gradient(Map source, Map grad, Taps taps, float* result) con
 void Layers::activate(Map convolved, Norm norm, RunningStatistics running, Map target) const {
   const int channels = convolved.channels, lanes = kernels_.lanes;
   // Moments about one of the values lose nothing to a mean that is far from zero.
-  const Dtype dtype = kernels_.depth == 1 ? Dtype::kFloat32 : Dtype::kBfloat16;
   for (int c = 0; c < channels; ++c) {
-    norm.mean[c] = load_element(static_cast<char*>(convolved.data), dtype, int64_t{c} * lanes);
+    norm.mean[c] =
+        load_element(static_cast<char*>(convolved.data), kernels_.dtype(), int64_t{c} * lanes);
   }
   Activation job{convolved, norm.mean, nullptr, norm.bias, lanes};
   const auto totals = total_moments(job, norm.samples, lanes, threads_, kernels_.add_moments);

@@ -8,9 +8,7 @@ namespace {
 
 // Up to a vector of floats from `first` on, and zeros from `end` on.
 GCDM_INLINE Floats load_span(const float* row, int64_t first, int64_t end) {
-  if (first >= end) return Floats{};
-  if (end - first >= kWidth) return *reinterpret_cast<const LooseFloats*>(row + first);
-  return load_first<Floats>(reinterpret_cast<const char*>(row + first), end - first);
+  return first < end ? load_up_to(row + first, end - first) : Floats{};
 }
 
 // One tap of one panel, whose outputs are rows `stride` apart.

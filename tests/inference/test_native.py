@@ -16,6 +16,7 @@ from tests.inference.custom_models import conv, one_stage
 from tests.inference.helpers import CONVOLUTIONAL
 from tests.models.helpers import images_for, small_model
 from tests.ops.helpers import assert_close
+from tests.threads import using_threads
 
 each_instruction_set = pytest.mark.parametrize("instruction_set", _native.cpu_kernels())
 
@@ -124,14 +125,10 @@ def test_logits_do_not_depend_on_the_batch_the_layout_or_the_threads():
     strided = images.repeat_interleave(2, -1)[..., ::2]
     for view in (strided, images.contiguous(memory_format=torch.channels_last)):
         assert torch.equal(runtime.logits(view), expected)
-    threads = torch.get_num_threads()
-    try:
-        for count in (1, 3):
-            torch.set_num_threads(count)
+    for count in (1, 3):
+        with using_threads(count):
             for size in (1, 5, 23):
                 assert torch.equal(runtime.logits(images[:size]), expected[:, :size])
-    finally:
-        torch.set_num_threads(threads)
 
 
 def test_fine_scales_wait_until_an_exit_needs_them():

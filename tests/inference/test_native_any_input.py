@@ -1,7 +1,5 @@
 """Random models, image layouts, batches and threads through the native runtime."""
 
-from contextlib import contextmanager
-
 import numpy as np
 import pytest
 import torch
@@ -15,6 +13,7 @@ from gcdm_fast.ops.backends import _native
 from tests.models.helpers import FAMILIES, images_for, small_model
 from tests.ops.helpers import assert_close
 from tests.strategies import examples, laid_out, layouts
+from tests.threads import using_threads
 
 MODELS = st.builds(
     small_model,
@@ -26,16 +25,6 @@ MODELS = st.builds(
     head_channels=st.integers(1, 40),
     num_classes=st.integers(2, 40) | st.just(4000),
 )
-
-
-@contextmanager
-def using_threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("instruction_set", _native.cpu_kernels())

@@ -18,6 +18,7 @@ from tests.ops.helpers import (
     random_logits,
     values_and_gradient,
 )
+from tests.threads import using_threads
 
 OPTIONS = [
     {"kind": "ce", "label_smoothing": 0.1},
@@ -156,13 +157,10 @@ def test_the_module_passes_on_its_options():
 def test_results_repeat_bit_for_bit_on_any_thread_count(backend):
     logits = random_logits(*((2, 20, 40) if backend.is_emulated else (5, 333, 100)))
     threads = torch.get_num_threads()
-    try:
-        runs = []
-        for count in (threads, threads) if backend.name == "reference" else (1, 3):
-            torch.set_num_threads(count)
+    runs = []
+    for count in (threads, threads) if backend.name == "reference" else (1, 3):
+        with using_threads(count):
             runs.append(values_and_gradient(OPS["gcdm_loss"], logits, backend.name, backend.device))
-    finally:
-        torch.set_num_threads(threads)
     assert all(torch.equal(*pair) for pair in zip(*runs, strict=True))
 
 

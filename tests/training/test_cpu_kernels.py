@@ -1,7 +1,6 @@
 """The CPU's training kernels against autograd in float64."""
 
 import copy
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -16,6 +15,7 @@ from gcdm_fast.training.dense.gradients import Gradients
 from gcdm_fast.training.dense.layout import Layout
 from tests.models.helpers import images_for, small_model
 from tests.models.test_stages import architectures
+from tests.threads import using_threads
 from tests.training.helpers import outcome, relative_error
 
 each_build = pytest.mark.parametrize(
@@ -27,16 +27,6 @@ each_build = pytest.mark.parametrize(
     ],
 )
 sizes = st.tuples(st.integers(1, 12), st.integers(1, 12))
-
-
-@contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def interleaved(batch, kernels, dtype):
@@ -75,7 +65,7 @@ def test_any_convolution_and_its_gradients_are_exact_on_integers(
     packed = weight.detach().float().permute(0, 2, 3, 1).contiguous()
     weight_grad = torch.empty_like(packed)
     forward, backward = cpu.convolution_taps(size, side, stride)
-    with threads(thread_count):
+    with using_threads(thread_count):
         kernels.convolve(source, packed, *forward, result)
         kernels.convolve(upstream, packed, *backward, total, transposed=True, adds=True)
         kernels.weight_gradient(source, upstream, forward.table, weight_grad)
@@ -103,7 +93,7 @@ def test_batch_norm_on_any_batch_and_far_from_zero(
     grad = torch.randn_like(expected).to(dtype) * ((expected > 1e-3) | (expected == 0))
     expected.backward(grad.double())
     source, gradients = Feature(Store(interleaved(inputs, kernels, dtype))), Gradients()
-    with threads(thread_count):
+    with using_threads(thread_count):
         result, backward = cpu.unit(kernels, samples, source, conv, norm)
         result.add_grad(interleaved(grad, kernels, dtype))
         backward(gradients)
