@@ -28,7 +28,7 @@ class CpuKernels : public Kernels {
   void check_labels(const int64_t* target, const Logits& logits) override {
     for (int sample = 0; sample < logits.samples; ++sample) {
       const int64_t label = target[sample];
-      if (label == kIgnoredLabel || (label >= 0 && label < logits.classes)) continue;
+      if (is_label(label, logits.classes)) continue;
       throw py::index_error("target " + std::to_string(label) + " is out of bounds for " +
                             std::to_string(logits.classes) + " classes");
     }

@@ -62,6 +62,8 @@ class SimdGroup {
     return scalar;
   }
 
+  GCDM_INLINE void assert_label(const int64_t*, int) const {}
+
   GCDM_INLINE void write(int64_t* destination, Floats scalar) const {
     for (int sample = 0; sample < samples_; ++sample) destination[sample] = scalar[sample];
   }

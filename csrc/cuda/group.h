@@ -1,8 +1,8 @@
 // The group of lanes on a GPU: 8, 16 or 32 threads of a warp, or a block.
 //
 // All that touches the hardware goes through a Thread, with index(), block(), shared_memory(),
-// shuffle_xor(mask, value, distance), sync_block() and prefetch(address), so that the simulator
-// runs this very code.
+// shuffle_xor(mask, value, distance), sync_block(), prefetch(address) and fail_on_label(), so that
+// the simulator runs this very code.
 #pragma once
 
 #include "cuda/chunk.h"
@@ -33,6 +33,10 @@ class LaneGroup {
   template <class T>
   GCDM_INLINE void write(T* destination, float value) const {
     if (lane_ == 0) *destination = static_cast<T>(value);
+  }
+
+  GCDM_INLINE void assert_label(const int64_t* label, int classes) const {
+    if (lane_ == 0 && !is_label(*label, classes)) thread_.fail_on_label();
   }
 
   // Other groups have the next samples.

@@ -1,5 +1,8 @@
 #include <cuda_runtime.h>
 
+// The one assertion here is about the caller's labels, so a release build keeps it.
+#undef NDEBUG
+#include <cassert>
 #include <stdexcept>
 
 #include "cuda/cuda.h"
@@ -19,6 +22,7 @@ struct DeviceThread {
     return __shfl_xor_sync(mask, value, distance);
   }
   __device__ void sync_block() const { __syncthreads(); }
+  __device__ void fail_on_label() const { assert(!"target is out of bounds"); }
   __device__ void prefetch(const char* address) const {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
   }

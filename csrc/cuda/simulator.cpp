@@ -44,6 +44,7 @@ struct SimulatedThread {
   float* shared_memory() const;
   float shuffle_xor(unsigned mask, float value, int distance) const;
   void sync_block() const;
+  void fail_on_label() const;
   void prefetch(const char* address) const { *static_cast<const volatile char*>(address); }
 };
 
@@ -61,6 +62,7 @@ class Block {
   };
 
   int index = 0;
+  bool has_failed = false;
   Scratch shared;
   std::vector<Fiber> fibers;
 
@@ -78,6 +80,7 @@ class Block {
       if (!all_are(State::kAtBarrier)) throw std::logic_error("a simulated block would hang");
       for (Fiber& fiber : fibers) fiber.state = State::kRunnable;
     }
+    if (has_failed) throw std::runtime_error("device-side assertion: target is out of bounds");
     if (shared.overrun()) throw std::logic_error("a simulated block overran its shared memory");
   }
 
@@ -160,6 +163,8 @@ float SimulatedThread::shuffle_xor(unsigned mask, float value, int distance) con
   owner->wait(thread, Block::State::kAtShuffle);
   return fiber.received;
 }
+
+void SimulatedThread::fail_on_label() const { owner->has_failed = true; }
 
 void SimulatedThread::sync_block() const { owner->wait(thread, Block::State::kAtBarrier); }
 

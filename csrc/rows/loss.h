@@ -21,6 +21,7 @@ struct Loss : LossJob {
   GCDM_INLINE void run(Group& group, int64_t sample) const {
     using S = typename Group::Scalar;
     const S label = labels(group, sample);
+    if (target) group.assert_label(target + sample, logits.classes);
     const auto ignored = label == float{kIgnoredLabel};
     S sample_loss{};
     // Backwards, so that the teacher comes first.
@@ -152,16 +153,12 @@ struct Loss : LossJob {
       term = options.kind == LossKind::kSquaredError ? squared_error(group, sums, label)
                                                      : cross_entropy(sums);
     }
-    // A GPU cannot raise, so a label out of range spoils its sample's loss instead.
-    const S nan = S{} + NAN;
-    const float classes = logits.classes;
-    const S poison = select(label < 0.0f, nan, select(label < classes, S{}, nan));
     group.write(stats.of(exit, sample, kByQ), term.by_q);
     group.write(stats.of(exit, sample, kByQSquared), term.by_q_squared);
     group.write(stats.of(exit, sample, kByEvidence), term.by_evidence);
-    group.write(stats.of(exit, sample, kConstant), term.constant + poison);
+    group.write(stats.of(exit, sample, kConstant), term.constant);
     group.write(stats.of(exit, sample, kAtLabel), term.at_label);
-    return term.value * options.exit_weights[exit] + poison;
+    return term.value * options.exit_weights[exit];
   }
 
   template <class S>

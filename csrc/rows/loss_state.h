@@ -8,7 +8,6 @@ namespace gcdm {
 
 // Eight temperatures, and one more where the evidential term cannot share a temperature of 1.
 inline constexpr int kMaxRates = 9;
-inline constexpr int kIgnoredLabel = -100;
 
 enum class LossKind : int32_t { kNone, kSoftmax, kCrossEntropy, kSquaredError };
 enum class Reduction : int32_t { kNone, kMean, kSum };

@@ -15,7 +15,8 @@
 //                        Both take further Rows, which are read soon, or Written ones, as hints;
 //   following(rows)      the same of the samples that this group takes next, or absent: a hint;
 //   buffer(i)            scratch, in which each lane reads only what it wrote;
-//   read(p), write(p, s) a Scalar in memory, as floats or int64, with the samples adjacent.
+//   read(p), write(p, s) a Scalar in memory, as floats or int64, with the samples adjacent;
+//   assert_label(p, classes)  stops a GPU on a label out of range. The CPU checks before a job.
 //
 // A chunk `at` has load(rows or buffer), store(rows or buffer, values), classes(),
 // and at(scalar), which gives the float of its own sample.
@@ -30,6 +31,12 @@
 #include "rows/views.h"
 
 namespace gcdm {
+
+inline constexpr int kIgnoredLabel = -100;
+
+GCDM_INLINE bool is_label(int64_t label, int classes) {
+  return label == kIgnoredLabel || (label >= 0 && label < classes);
+}
 
 struct Shape {
   int exits;

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gcdm_fast.errors import InputError
 from gcdm_fast.ops import reference
 from gcdm_fast.ops.backends import Backend, Kernels
 from gcdm_fast.ops.kernel_op import Gradients, KernelOp, Options
@@ -32,7 +33,7 @@ def opinion(logits: Tensor | Sequence[Tensor], *, backend: Backend = "auto") -> 
     check_floats("logits", logits)
     shape = logits.shape
     if not shape:
-        raise ValueError("logits must be [..., classes], got a scalar")
+        raise InputError("logits must be [..., classes], got a scalar")
     check_sizes("logits", 1, math.prod(shape[:-1]), shape[-1])
     return Opinion(*OPINION.run(backend, logits, None, ()))
 

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
+from gcdm_fast.errors import InputError
 from gcdm_fast.ops import reference
 from gcdm_fast.ops.backends import Backend, Kernels
 from gcdm_fast.ops.kernel_op import KernelOp, Options
@@ -53,7 +54,7 @@ def decide_step(
 
 def _is_softmax(score: Score) -> bool:
     if score not in SCORES:
-        raise ValueError(f"score must be 'margin' or 'softmax', got {score!r}")
+        raise InputError(f"score must be 'margin' or 'softmax', got {score!r}")
     return score == "softmax"
 
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gcdm_fast.errors import InputError
+
 # What the kernels take: one tensor, or two or more [B, K] tensors of one dtype, device and layout.
 Exits = Tensor | tuple[Tensor, ...]
 
@@ -36,17 +38,17 @@ def check_floats(name: str, value: object) -> None:
 
 def check_same_device(name: str, value: Tensor, logits: Tensor) -> None:
     if value.device != logits.device:
-        raise ValueError(f"{name} is on {value.device}, but the logits are on {logits.device}")
+        raise InputError(f"{name} is on {value.device}, but the logits are on {logits.device}")
 
 
 def check_sizes(name: str, exits: int, samples: int, classes: int) -> None:
     if not 1 <= exits <= MAX_EXITS:
-        raise ValueError(f"{name} must have 1 to {MAX_EXITS} exits, got {exits}")
+        raise InputError(f"{name} must have 1 to {MAX_EXITS} exits, got {exits}")
     if not 1 <= classes <= MAX_CLASSES:
-        raise ValueError(f"{name} must have 1 to {MAX_CLASSES} classes, got {classes}")
+        raise InputError(f"{name} must have 1 to {MAX_CLASSES} classes, got {classes}")
     # Under torch.export, a comparison would bound a batch size that the user left free.
     if samples.__class__ is int and samples > MAX_SAMPLES:
-        raise ValueError(f"{name} must have at most {MAX_SAMPLES} samples, got {samples}")
+        raise InputError(f"{name} must have at most {MAX_SAMPLES} samples, got {samples}")
 
 
 def checked_exits(logits: Tensor | Sequence[Tensor]) -> Exits:
@@ -55,7 +57,7 @@ def checked_exits(logits: Tensor | Sequence[Tensor]) -> Exits:
     check_floats("logits", logits)
     shape = logits.shape
     if len(shape) != 3:
-        raise ValueError(f"logits must be [exits, batch, classes], got shape {list(shape)}")
+        raise InputError(f"logits must be [exits, batch, classes], got shape {list(shape)}")
     check_sizes("logits", *shape)
     return logits
 
@@ -64,14 +66,14 @@ def check_step(fused_evidence: Tensor | None, exit_logits: Tensor) -> None:
     check_floats("exit_logits", exit_logits)
     shape = exit_logits.shape
     if len(shape) != 2:
-        raise ValueError(f"exit_logits must be [batch, classes], got shape {list(shape)}")
+        raise InputError(f"exit_logits must be [batch, classes], got shape {list(shape)}")
     check_sizes("exit_logits", 1, *shape)
     if fused_evidence is None:
         return
     check_floats("fused_evidence", fused_evidence)
     check_same_device("fused_evidence", fused_evidence, exit_logits)
     if fused_evidence.shape != shape:
-        raise ValueError(
+        raise InputError(
             f"fused_evidence must have the shape of exit_logits, {list(shape)}, "
             f"got {list(fused_evidence.shape)}"
         )
@@ -82,12 +84,12 @@ def _checked_sequence(logits: Sequence[Tensor]) -> Exits:
         raise TypeError(f"logits must be a tensor or a list of them, got {type(logits).__name__}")
     exits = tuple(logits)
     if not exits:
-        raise ValueError("logits must have at least one exit, got an empty sequence")
+        raise InputError("logits must have at least one exit, got an empty sequence")
     first = exits[0]
     check_floats("logits[0]", first)
     shape, dtype, device, strides = first.shape, first.dtype, first.device, first.stride()
     if len(shape) != 2:
-        raise ValueError(f"logits[0] must be [batch, classes], got shape {list(shape)}")
+        raise InputError(f"logits[0] must be [batch, classes], got shape {list(shape)}")
     check_sizes("logits", len(exits), *shape)
     alike = len(exits) > 1
     for index, one in enumerate(exits[1:], 1):
@@ -97,7 +99,7 @@ def _checked_sequence(logits: Sequence[Tensor]) -> Exits:
             check_floats(name, one)
             check_same_device(name, one, first)
             if one.shape != shape:
-                raise ValueError(
+                raise InputError(
                     f"{name} has shape {list(one.shape)}, but logits[0] has {list(shape)}"
                 )
             alike = False

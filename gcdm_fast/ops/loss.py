@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, overload
 import torch
 from torch import Tensor, nn
 
+from gcdm_fast.errors import InputError
 from gcdm_fast.ops.backends import Backend
 from gcdm_fast.ops.logits import Exits, check_same_device, checked_exits, first_of, shape_of
 from gcdm_fast.ops.loss_op import LOSS
@@ -165,7 +166,7 @@ def _checked_target(target: Tensor, exits: Exits) -> Tensor:
         target = target.long()
     logits = first_of(exits)
     if target.shape != (logits.shape[-2],):
-        raise ValueError(
+        raise InputError(
             f"target must have one label per sample, shape [{logits.shape[-2]}], "
             f"got {list(target.shape)}"
         )

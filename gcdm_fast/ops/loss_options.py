@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from gcdm_fast.errors import InputError
+
 Kind = Literal["softmax", "ce", "mse"]
 Reduction = Literal["mean", "sum", "none"]
 
@@ -58,9 +60,9 @@ def gcdm_options(
     if js_weight is None:
         js_weight = 1 / max(exits - 1, 1)
     elif not 0 <= _constant("js_weight", js_weight) < math.inf:
-        raise ValueError(f"js_weight must be finite and not negative, got {js_weight}")
+        raise InputError(f"js_weight must be finite and not negative, got {js_weight}")
     if not 0 <= _constant("label_smoothing", label_smoothing) <= 1:
-        raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}")
+        raise InputError(f"label_smoothing must be between 0 and 1, got {label_smoothing}")
     js_rates = _rates(temperatures)
     if js_weight == 0:
         js_rates = []
@@ -81,7 +83,7 @@ def gcdm_options(
 
 def _code(name: str, value: str, codes: dict[str, int]) -> int:
     if value not in codes:
-        raise ValueError(f"{name} must be one of {list(codes)}, got {value!r}")
+        raise InputError(f"{name} must be one of {list(codes)}, got {value!r}")
     return codes[value]
 
 
@@ -89,7 +91,7 @@ def _constant(name: str, value: float | Tensor) -> float:
     if type(value) is float:
         return value
     if isinstance(value, Tensor) and value.requires_grad:
-        raise ValueError(
+        raise InputError(
             f'{name} gets no gradient. To learn a weight, apply it to a loss with reduction="none"'
         )
     try:
@@ -102,14 +104,14 @@ def _rates(temperatures: Sequence[float] | float) -> list[float]:
     if isinstance(temperatures, (int, float)):
         temperatures = (temperatures,)
     if not 1 <= len(temperatures) <= MAX_TEMPERATURES:
-        raise ValueError(
+        raise InputError(
             f"temperatures must hold 1 to {MAX_TEMPERATURES} values, got {len(temperatures)}"
         )
     rates = []
     for temperature in temperatures:
         value = _constant("temperatures", temperature)
         if not 0 < value < math.inf:
-            raise ValueError(f"temperatures must be positive and finite, got {temperature}")
+            raise InputError(f"temperatures must be positive and finite, got {temperature}")
         rates.append(1 / value)
     # In rising order, the kernels can square one softmax to get the next.
     return sorted(rates)
@@ -118,7 +120,7 @@ def _rates(temperatures: Sequence[float] | float) -> list[float]:
 def _weights(exit_weights: Sequence[float] | Tensor, exits: int) -> list[float]:
     weights = [_constant("exit_weights", weight) for weight in exit_weights]
     if len(weights) != exits:
-        raise ValueError(f"exit_weights must hold one value per exit, {exits}, got {len(weights)}")
+        raise InputError(f"exit_weights must hold one value per exit, {exits}, got {len(weights)}")
     if not all(0 <= weight < math.inf for weight in weights):
-        raise ValueError(f"exit_weights must be finite and not negative, got {weights}")
+        raise InputError(f"exit_weights must be finite and not negative, got {weights}")
     return weights

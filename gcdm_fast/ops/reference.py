@@ -125,13 +125,8 @@ def _evidential(evidence: Tensor, target: Tensor, options: LossOptions) -> Tenso
 
 
 def _one_hot(target: Tensor, evidence: Tensor) -> Tensor:
-    """[B, K]. A label out of range raises on the CPU, and elsewhere gives NaN."""
-    classes = evidence.shape[-1]
-    if target.is_cpu:
-        # Torch's own check of labels, which also works when compiled or batched.
-        poison = F.nll_loss(torch.zeros_like(evidence[0]), target, reduction="none")
-    else:
-        known = (target == IGNORED_LABEL) | ((target >= 0) & (target < classes))
-        poison = torch.where(known, 0.0, math.nan)
-    is_label = torch.arange(classes, device=target.device) == target[:, None]
-    return is_label.to(evidence.dtype) + poison[:, None]
+    """[B, K]. A label out of range raises on the CPU, and is a device-side assertion on a GPU."""
+    # Zeros, from torch's own check of labels, which also works when compiled or batched.
+    checked = F.nll_loss(torch.zeros_like(evidence[0]), target, reduction="none")
+    is_label = torch.arange(evidence.shape[-1], device=target.device) == target[:, None]
+    return is_label.to(evidence.dtype) + checked[:, None]

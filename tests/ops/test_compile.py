@@ -15,6 +15,7 @@ def registered_calls(logits, backend):
     prior = logits[0].detach().abs().float().requires_grad_()
     exit_logits = logits[1].detach().requires_grad_()
     weighted = gcdm_options(2, None, (0.5, 1), False, "softmax", (0.9, 1), 0.1, "mean")
+    first = torch.tensor([0], device=logits.device)
     return {
         "opinion": (logits, None, backend),
         "fuse": (logits, None, backend),
@@ -22,6 +23,7 @@ def registered_calls(logits, backend):
         "decide": (logits.detach(), None, backend, False, False),
         "decide:step": (exit_logits.detach(), prior.detach(), backend, True, True),
         "loss": (logits, labels_for(logits), backend, *weighted),
+        "loss:ignored": (logits, labels_for(logits).index_fill(0, first, -100), backend, *weighted),
         "loss:js": (logits, None, backend, *js_options((0.5, 1), False, "none")),
     }
 

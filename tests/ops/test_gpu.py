@@ -1,5 +1,8 @@
 """What only a real GPU can show."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -84,3 +87,14 @@ def test_more_than_two_billion_elements(gpu_backend):
     gf.js_loss(logits.requires_grad_(), reduction="sum", backend=gpu_backend.name).backward()
     gf.js_loss(tail, reduction="sum").backward()
     assert_close(logits.grad[:, -4:], tail.grad, tolerance=2**-8)
+
+
+def test_a_label_out_of_range_is_a_device_side_assertion(gpu_backend):
+    program = (
+        "import torch, gcdm_fast as gf; torch.set_default_device('cuda'); "
+        f"gf.gcdm_loss(torch.ones(2, 2, 5), torch.tensor([0, 5]), backend={gpu_backend.name!r})"
+        ".item()"
+    )
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode
+    assert "target is out of bounds" in result.stdout + result.stderr

@@ -1,6 +1,7 @@
 """The losses' options, labels and parts, and that a model learns from them."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -114,15 +115,18 @@ def test_a_batch_of_ignored_samples_acts_as_in_torch(backend):
 
 
 @pytest.mark.parametrize("label", [5, -1, 2**32 + 1])
-def test_a_label_out_of_range(backend, label):
-    logits = random_logits(2, 2, 5).to(backend.device)
-    target = torch.tensor([0, label], device=backend.device)
-    call = partial(gf.gcdm_loss, logits, target, reduction="none", backend=backend.name)
-    if backend.raises_on_bad_label:
-        with pytest.raises(IndexError, match=f"(?i)target {label} is out of bounds"):
-            call()
-    else:
-        assert call().isnan().tolist() == [[False, True]] * 2
+def test_a_label_out_of_range(backend, label, monkeypatch):
+    if backend.device != "cpu":
+        pytest.skip("an assertion ends the process's use of its GPU, so test_gpu.py starts one")
+    if backend.name == "triton":
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        monkeypatch.setattr(builder, "options", replace(builder.options, debug=True))
+    call = partial(gf.gcdm_loss, random_logits(2, 2, 5), backend=backend.name)
+    assert call(torch.tensor([4, -100])).isfinite()
+    error = IndexError if backend.raises_on_bad_label else Exception
+    with pytest.raises(error, match=f"(?i)target ({label} )?is out of bounds"):
+        call(torch.tensor([0, label]))
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])

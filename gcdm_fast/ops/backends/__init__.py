@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
+from gcdm_fast.errors import InputError
 from gcdm_fast.ops.backends.loading import Loaded, load_cpu, load_cuda, load_triton
 from gcdm_fast.ops.backends.protocol import Kernels
 
@@ -56,7 +57,7 @@ def tensor_core_problem(device: torch.device) -> str | None:
 def wants_reference(backend: str, logits: Tensor, extra: Tensor | None) -> bool:
     """As `select(...) is None`, from what `torch.compile` can trace: a GPU is taken to work."""
     if backend not in _NAMES:
-        raise ValueError(f"backend must be one of {list(_NAMES)}, got {backend!r}")
+        raise InputError(f"backend must be one of {list(_NAMES)}, got {backend!r}")
     if backend != "auto":
         return backend == "reference"
     has_kernels = logits.is_cuda or (logits.is_cpu and _HAS_CPU_KERNELS)

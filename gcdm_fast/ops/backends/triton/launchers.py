@@ -147,6 +147,9 @@ def loss(
         FIRST_JS_RATE=options.first_js_rate,
         KIND=options.kind,
         EXITS=layout.exits,
+        # Keeps the assertion on the labels, and adds none on integer overflow.
+        debug=target is not None,
+        sanitize_overflow=False,
     )
     if reduced:
         sample_losses = stats[-2 * layout.samples - 1 :]

@@ -26,9 +26,9 @@ from gcdm_fast.ops.backends.triton.rows import (
 
 
 @triton.jit
-def store_all(pointer: tl.tensor, values: tl.tuple, mask: tl.tensor) -> None:
+def store_all(pointer: tl.tensor, values: tl.tuple, live: tl.tensor, counts: tl.tensor) -> None:
     for position in tl.static_range(len(values)):
-        tl.store(pointer + position, values[position], mask)
+        tl.store(pointer + position, tl.where(counts, values[position], 0.0), live)
 
 
 @triton.jit
@@ -128,9 +128,7 @@ def evidential_term(
             by_q_squared = -2.0 * damping / K
             by_q -= by_q_squared * q_squared
             constant -= variance * damping
-    # A GPU cannot raise, so a label out of range spoils its sample's loss instead.
-    poison = tl.where((label >= 0) & (label < K), 0.0, float("nan"))
-    return value + poison, (peak, by_q, by_q_squared, by_evidence, constant + poison, -on_label)
+    return value, (peak, by_q, by_q_squared, by_evidence, constant, -on_label)
 
 
 @triton.jit
@@ -181,6 +179,7 @@ def loss_kernel(
     sample, live = own_samples(samples, ROWS)
     exit_rows = tl.cast(samples, tl.int64)
     label, counts = load_labels(target, sample, live)
+    tl.device_assert(~counts | ((label >= 0) & (label < K)), "target is out of bounds")
     zero = tl.zeros([ROWS, 1], tl.float32)
 
     last_row = (EXITS - 1) * exit_rows + sample
@@ -193,7 +192,10 @@ def loss_kernel(
         rate = rates[slot]
         scales = partition(logits, last_row, counts, teacher[0], teacher[2], rate, K, BLOCK)
         store_all(
-            saved + (EXIT_STATS + RATE_STATS * slot), (scales[0], scales[1], zero, zero), counts
+            saved + (EXIT_STATS + RATE_STATS * slot),
+            (scales[0], scales[1], zero, zero),
+            live,
+            counts,
         )
         normalisers += (scales,)
         distributions += (
@@ -202,7 +204,7 @@ def loss_kernel(
     value, exit_stats = evidential_term(
         logits, last_row, counts, label, teacher, normalisers[0], smoothing, KIND, K, BLOCK
     )
-    store_all(saved, exit_stats, counts)
+    store_all(saved, exit_stats, live, counts)
     value *= exit_weight(weights, EXITS - 1)
     js_offset = EXITS * exit_rows
     sample_loss = store_terms(
@@ -221,7 +223,7 @@ def loss_kernel(
                 value, exit_stats = evidential_term(
                     logits, row, counts, label, own, scales, smoothing, KIND, K, BLOCK
                 )
-                store_all(saved, exit_stats, counts)
+                store_all(saved, exit_stats, live, counts)
             own_divergence, teacher_divergence = zero, zero
             if slot >= FIRST_JS_RATE:
                 for start in range(0, K, BLOCK):
@@ -239,7 +241,7 @@ def loss_kernel(
                     teacher_divergence += row_sum(q * teacher_ratio)
                 js += (own_divergence + teacher_divergence) * (0.5 / (RATES - FIRST_JS_RATE))
             rate_stats = (scales[0], scales[1], own_divergence, teacher_divergence)
-            store_all(saved + (EXIT_STATS + RATE_STATS * slot), rate_stats, counts)
+            store_all(saved + (EXIT_STATS + RATE_STATS * slot), rate_stats, live, counts)
         value *= exit_weight(weights, exit)
         sample_loss += store_terms(loss, parts, row, js_offset, live, counts, value, js, js_weight)
 
