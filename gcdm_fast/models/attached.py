@@ -1,23 +1,27 @@
 """Exits attached to an ordinary classifier, such as one of torchvision's or timm's."""
 
-import copy
 import json
 import math
 import warnings
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gcdm_fast import fields
 from gcdm_fast.data.preprocessing import Preprocessing
+from gcdm_fast.errors import InputError
 from gcdm_fast.models import backbones
+from gcdm_fast.models.attached_layers import Body, Part, new_head
+from gcdm_fast.models.changes import Changes, apply_changes
+from gcdm_fast.models.copying import copy_module
 from gcdm_fast.models.presets import neutral_preprocessing
-from gcdm_fast.models.splitting import find_classifier, split_network
-from gcdm_fast.models.staged import Features, Head, ModelConfig, MultiExitModel, Stage
+from gcdm_fast.models.pretrained import fixed_image_size, pretrained_preprocessing
+from gcdm_fast.models.splitting import Split
+from gcdm_fast.models.staged import Head, ModelConfig, MultiExitModel, Stage
 from gcdm_fast.ops.logits import MAX_EXITS
 
 
@@ -28,7 +32,12 @@ class AttachedConfig(ModelConfig):
     Attributes:
         backbone: "torchvision/<name>" or "timm/<name>"; None if neither can rebuild it.
         backbone_options: Keyword arguments for that library.
+        backbone_changes: The layers and settings in which it differs from theirs.
         frozen: Whether training leaves the backbone as it is.
+        tail: What follows the last named module is that exit's "head", or one more "stage".
+            It is "dropped" only in models from checkpoint format 1.
+        keeps_classifier: Whether the last exit is the backbone's own classifier, frozen with it.
+        channel_axes: Of the feature that each new head reads. Format 1 has None, and guesses.
     """
 
     family: ClassVar[str] = "attached"
@@ -36,59 +45,78 @@ class AttachedConfig(ModelConfig):
     exits: tuple[str, ...]
     backbone: str | None
     backbone_options: dict[str, Any] = field(hash=False)
+    backbone_changes: Changes = field(hash=False, default_factory=dict)
     frozen: bool
+    tail: str
+    keeps_classifier: bool
+    channel_axes: tuple[int, ...] | None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         backbones.check_options(self.backbone_options)
+        fields.choice("tail", self.tail, ("head", "stage", "dropped"))
         fields.assign(
             self,
-            exits=fields.names("exits", self.exits),
+            exits=_checked_exits(self.exits),
             backbone_options=json.loads(json.dumps(self.backbone_options)),
+            backbone_changes=json.loads(json.dumps(self.backbone_changes)),
         )
-        if not self.exits:
-            raise ValueError("exits must name at least one module of the backbone")
-        if len(self.exits) > MAX_EXITS:
-            raise ValueError(f"exits may name at most {MAX_EXITS} modules, got {len(self.exits)}")
+        if self.channel_axes is not None:
+            axes = fields.integers("channel_axes", self.channel_axes, 3, MAX_EXITS)
+            fields.assign(self, channel_axes=axes)
+
+    @property
+    def is_buildable(self) -> bool:
+        return self.backbone is not None
 
     def build_stages(self) -> list[Stage]:
         if self.backbone is None:
             return super().build_stages()
-        return self.attach_to(backbones.create_backbone(str(self.backbone), self.backbone_options))
+        backbone = backbones.create_backbone(str(self.backbone), self.backbone_options)
+        apply_changes(backbone, self.backbone_changes)
+        shape = self.in_channels, *self.image_size
+        return self.stages_of(Split(backbone.eval(), self.exits, shape))
 
-    def build_empty(self) -> MultiExitModel:
-        # Not on the meta device: some backbones compute tables that a checkpoint does not hold.
-        with torch.random.fork_rng(devices=[]):
-            return self.build()
-
-    def attach_to(self, backbone: nn.Module) -> list[Stage]:
-        """Make the stages out of this backbone's own modules."""
-        like = next(backbone.parameters(), torch.empty(0))
-        probe = like.new_zeros(1, self.in_channels, *self.image_size)
-        parts, outputs, own_head = split_network(backbone.eval(), self.exits, probe)
+    def stages_of(self, split: Split) -> list[Stage]:
+        """Make the stages out of the backbone's own modules."""
+        places = _head_places(split, self.tail)
+        if self.channel_axes is not None and len(self.channel_axes) != len(places):
+            raise InputError(f"channel_axes must have {len(places)} entries")
+        cuts = [*split.cuts, *([min(split.last_block, places[-1])] if self.tail == "stage" else [])]
+        like = next(split.network.parameters(), torch.empty(0))
         stages = []
-        for part, output in zip(parts, outputs, strict=True):
-            is_last = part is parts[-1]
-            head = self._reuse_head(*own_head) if is_last and own_head else self._new_head(output)
-            stage = Stage(Body(part, self.frozen, is_last), head)
-            stages.append(stage.to(like.device, like.dtype).train())
+        for index, (start, end) in enumerate(pairwise([0, *cuts])):
+            is_last = index == len(cuts) - 1
+            with like.device:
+                if is_last and self.tail != "dropped":
+                    head = self._last_head(split, end, places[-1])
+                else:
+                    head = self.new_head(index, split.shapes[end])
+            stage = Stage(Body(split.part(start, end), self.frozen, is_last), head)
+            stages.append(stage.to(like.dtype).train())
+        parameters = [id(parameter) for stage in stages for parameter in stage.parameters()]
+        if len(set(parameters)) < len(parameters):
+            raise InputError("the backbone shares weights between the parts that these exits make")
         return stages
 
-    def _reuse_head(self, pool: nn.Module, linear: nn.Linear) -> Head:
-        if linear.out_features != self.num_classes:
-            linear = nn.Linear(linear.in_features, self.num_classes)
-        # Never frozen: a pretrained backbone often comes with a fresh, random classifier.
-        return Head(Part(pool, self.frozen), linear.requires_grad_())
+    def new_head(self, index: int, shape: Sequence[int], rest: Part | None = None) -> Head:
+        axis = self.channel_axes[index] if self.channel_axes else self._guessed_axis(shape)
+        return new_head(shape, min(axis, len(shape) - 1), self.num_classes, rest)
 
-    def _new_head(self, feature: Tensor) -> Head:
-        axis = self._channel_axis(feature.shape)
-        width = feature.shape[axis]
-        average = Average(tuple(i for i in range(1, feature.ndim) if i != axis))
-        # Inner features come at any scale; normalised, they all suit one learning rate.
-        pool = nn.Sequential(OrderedDict(average=average, norm=nn.LayerNorm(width)))
-        return Head(pool, nn.Linear(width, self.num_classes))
+    def _last_head(self, split: Split, start: int, before_classifier: int) -> Head:
+        if split.linear is not None:
+            pool, linear = split.up_to_linear(start, split.linear)
+            if linear.out_features != self.num_classes:
+                linear = nn.Linear(linear.in_features, self.num_classes)
+            elif self.frozen or not self.keeps_classifier:
+                linear.requires_grad_(not self.keeps_classifier)
+            return Head(Part(pool, self.frozen), linear)
+        if self.keeps_classifier:
+            return Head(Part(split.part(start, split.end), self.frozen), nn.Identity())
+        rest = Part(split.part(start, before_classifier), self.frozen)
+        return self.new_head(-1, split.shapes[before_classifier], rest)
 
-    def _channel_axis(self, shape: Sequence[int]) -> int:
+    def _guessed_axis(self, shape: Sequence[int]) -> int:
         """Channels come last, but for maps whose last two axes are shaped most like the image."""
         if len(shape) < 4:
             return len(shape) - 1
@@ -101,48 +129,6 @@ class AttachedConfig(ModelConfig):
         return 1 if channels_first else 3
 
 
-class Average(nn.Module):
-    """The mean over positions or tokens."""
-
-    def __init__(self, axes: tuple[int, ...]) -> None:
-        super().__init__()
-        self.axes = axes
-
-    def forward(self, feature: Tensor) -> Tensor:
-        return feature.mean(self.axes) if self.axes else feature
-
-
-class Part(nn.Module):
-    """A piece of the backbone. If frozen, it has no gradients and stays in eval mode."""
-
-    def __init__(self, backbone: nn.Module, frozen: bool) -> None:
-        super().__init__()
-        self.backbone = backbone.requires_grad_(not frozen)
-        self.frozen = frozen
-
-    def train(self, mode: bool = True) -> "Part":
-        super().train(mode)
-        self.backbone.train(mode and not self.frozen)
-        return self
-
-    def forward(self, feature: Any) -> Any:
-        return self.backbone(feature)
-
-
-class Body(Part):
-    """A stage's body. Its features are the one tensor that crosses the cut."""
-
-    features_read = 1
-
-    def __init__(self, backbone: nn.Module, frozen: bool, is_last: bool) -> None:
-        super().__init__(backbone, frozen)
-        self.is_last = is_last
-
-    def forward(self, features: Features) -> tuple[Features, Tensor]:
-        feature = self.backbone(features[0])
-        return () if self.is_last else (feature,), feature
-
-
 def attach_exits(
     backbone: nn.Module,
     exits: Sequence[str],
@@ -153,49 +139,70 @@ def attach_exits(
     class_names: Sequence[str] | None = None,
     preprocessing: Preprocessing | None = None,
     backbone_options: Mapping[str, Any] | None = None,
+    new_classes: bool = False,
 ) -> MultiExitModel:
     """Cut a copy of `backbone` into stages, with an exit after each named module.
 
-    If only pooling and a classifier follow the last name, they are the last exit (the classifier
-    is replaced if its class count differs). Otherwise what follows is dropped.
+    The last exit is always the backbone's own answer. If more blocks follow the last name, they
+    make one more stage; if only the backbone's head does, that is the named exit.
 
     Args:
         exits: Names from `backbone.named_modules()`, in the order in which they run.
-        num_classes: By default the count of `class_names`, or else the backbone's own.
-        freeze: Train the heads only; the backbone's weights and BatchNorm statistics stay.
-        image_size: By default that of `preprocessing`, or else the backbone's own, or else 224.
-        preprocessing: By default timm's for these weights, or else ImageNet's.
-        backbone_options: Any keyword arguments that changed the backbone's architecture when it
-            was made, other than class count, channels and image size. A checkpoint needs them.
+        num_classes: By default the count of `class_names`, or else the backbone's own. With
+            another count, the backbone's classifier is replaced.
+        freeze: Train new layers only. The backbone's weights and BatchNorm statistics stay.
+        image_size: By default that of `preprocessing`, or else the backbone's own.
+        preprocessing: By default that of the backbone's weights, or else ImageNet's.
+        backbone_options: Keyword arguments that the backbone was made with. A checkpoint needs
+            those that changed more than torch's own layers and plain settings.
+        new_classes: The classes are not the backbone's, though they are as many. Its classifier
+            then trains, frozen or not.
     """
     if not isinstance(backbone, nn.Module):
         raise TypeError(f"backbone must be a torch.nn.Module, got {type(backbone).__name__}")
-    if num_classes is None:
-        num_classes = len(class_names) if class_names is not None else _own_class_count(backbone)
-    if image_size is None:
-        native = backbones.native_image_size(backbone)
-        image_size = preprocessing.image_size if preprocessing else native
+    exits, options = _checked_exits(exits), dict(backbone_options or {})
+    backbones.check_options(options)
+    channels = backbones.input_channels(backbone)
+    size = image_size or (preprocessing and preprocessing.image_size) or fixed_image_size(backbone)
+    identity = backbones.identify_backbone(
+        backbone, (channels, *fields.height_and_width(size or 224)), options
+    )
+    published = preprocessing or pretrained_preprocessing(backbone, identity and identity.name)
+    height, width = fields.height_and_width(size or published.image_size)
+
+    copy = copy_module(backbone)
+    held_in_eval = [m for m in copy.modules() if backbone.training and not m.training]
+    split = Split(copy.eval(), exits, (channels, height, width))
+    if num_classes is None and class_names is not None:
+        num_classes = len(class_names)
+    if num_classes is None and split.classifier is None:
+        raise InputError("the backbone has no classifier, so num_classes is needed")
+    own_shape = split.shapes[split.end]
+    num_classes = own_shape[1] if num_classes is None else num_classes
+    tail = "stage" if split.last_block > split.cuts[-1] else "head"
     config = AttachedConfig(
         num_classes=num_classes,
-        image_size=fields.height_and_width(image_size),
-        in_channels=backbones.input_channels(backbone),
-        exits=fields.names("exits", exits),
-        backbone=None,
-        backbone_options=dict(backbone_options or {}),
+        image_size=(height, width),
+        in_channels=channels,
+        exits=exits,
+        backbone=identity and identity.name,
+        backbone_options=identity.options if identity else options,
+        backbone_changes=identity.changes if identity else {},
         frozen=freeze,
+        tail=tail,
+        keeps_classifier=own_shape[1:] == (num_classes,)
+        and not new_classes
+        and getattr(backbone, "num_classes", None) != 0,
+        channel_axes=tuple(map(split.channel_axis, _head_places(split, tail))),
     )
-    model = MultiExitModel(config.attach_to(copy.deepcopy(backbone)), config)
+    model = MultiExitModel(config.stages_of(split), config)
+    for module in held_in_eval:
+        module.training = False
     model.class_names = class_names
-    model.preprocessing = (
-        preprocessing
-        or backbones.pretrained_preprocessing(backbone, model.input_shape)
-        or neutral_preprocessing(model)
-    )
-    if identity := backbones.identify_backbone(
-        backbone, model.input_shape, config.backbone_options
-    ):
-        model.config = replace(config, backbone=identity[0], backbone_options=identity[1])
-    else:
+    if preprocessing is None and published.channels != channels:
+        published = neutral_preprocessing(model)
+    model.preprocessing = preprocessing or replace(published, image_size=(height, width))
+    if identity is None:
         warnings.warn(
             "torchvision and timm cannot rebuild this backbone, so its checkpoints will only open "
             "with load_model(path, into=model). If one of them made it, pass backbone_options.",
@@ -204,8 +211,19 @@ def attach_exits(
     return model
 
 
-def _own_class_count(backbone: nn.Module) -> int:
-    classifier = find_classifier(backbone)
-    if classifier is None or getattr(backbone, "num_classes", None) == 0:
-        raise ValueError("the backbone has no classifier, so num_classes is needed")
-    return classifier[1].out_features
+def _head_places(split: Split, tail: str) -> list[int]:
+    """Where each new head would read its feature. The last replaces the classifier."""
+    if tail == "dropped":
+        return split.cuts
+    before = split.end if split.classifier is None else split.classifier - 1
+    places = (place for place in range(before, split.cuts[-1], -1) if split.can_cut(place))
+    return [*split.cuts[: None if tail == "stage" else -1], next(places, split.cuts[-1])]
+
+
+def _checked_exits(exits: Sequence[str]) -> tuple[str, ...]:
+    names = fields.names("exits", exits)
+    if not names:
+        raise InputError("exits must name at least one module of the backbone")
+    if len(names) > MAX_EXITS:
+        raise InputError(f"exits may name at most {MAX_EXITS} modules, got {len(names)}")
+    return names

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from gcdm_fast.errors import InputError
 from gcdm_fast.models.presets import PRESETS, published_preprocessing
 from gcdm_fast.models.staged import MultiExitModel
 
@@ -32,32 +33,42 @@ def load_authors_model(path: Path, into: MultiExitModel | None) -> MultiExitMode
         return _recognize(weights, path)
     state = _translate(weights, into)
     if state is None:
-        raise ValueError(f"the weights in {path} do not have the shapes of the given model")
+        raise InputError(f"the weights in {path} do not have the shapes of the given model")
     into.load_state_dict(state)
     return into
 
 
 def _read_weights(path: Path) -> dict[str, Tensor]:
     """Return the file's weights in our order of layers."""
+    _require_safe_unpickling(path)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected pickle protocol")
             content = torch.load(path, map_location="cpu", weights_only=True)
     # Unpickling reports a foreign or damaged file with many exception types.
     except Exception as error:
-        raise ValueError(
+        raise InputError(
             f"{path} is not a checkpoint: it is cut off, in another format, "
             "or holds pickled code, which is never run"
         ) from error
     state = content.get("state_dict", content) if isinstance(content, dict) else None
     if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
-        raise ValueError(f"{path} is not a checkpoint: it holds no model weights")
+        raise InputError(f"{path} is not a checkpoint: it holds no model weights")
     weights = {str(key).removeprefix("module."): value for key, value in state.items()}
     keys = [key for key in weights if not key.endswith(_COUNTER)]
     parts = {part for key in keys for part in key.split(".") if not part.isdecimal()}
     if "classifier.0.linear.bias" not in keys or not parts.issubset(_KEY_PARTS):
-        raise ValueError(f"{path} is not a checkpoint of the MSDNet or RANet authors' code")
+        raise InputError(f"{path} is not a checkpoint of the MSDNet or RANet authors' code")
     return {key: weights[key] for key in sorted(keys, key=_position)}
+
+
+def _require_safe_unpickling(path: Path) -> None:
+    """For a torch that was installed in spite of the package's requirements."""
+    if torch.__version__ < "2.10":
+        raise InputError(
+            f"{path} is not opened, since a crafted file can run code in torch "
+            f"{torch.__version__} (CVE-2026-24747); upgrade to torch 2.10 or later"
+        )
 
 
 def _position(key: str) -> list[int]:
@@ -77,7 +88,7 @@ def _recognize(weights: dict[str, Tensor], path: Path) -> MultiExitModel:
             model.load_state_dict(state, assign=True)
             model.preprocessing = published_preprocessing(config)
             return model
-    raise ValueError(
+    raise InputError(
         f"the weights in {path} fit no preset; make their architecture with create_model, "
         "and call load_model(path, into=model)"
     )

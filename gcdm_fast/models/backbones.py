@@ -1,29 +1,41 @@
 """Naming a torchvision or timm network, so that a checkpoint can rebuild it without its code."""
 
+import inspect
+import json
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.hooks import RemovableHandle
 
-from gcdm_fast.data.preprocessing import Preprocessing
-from gcdm_fast.models.presets import IMAGENET_CROP_FRACTION, IMAGENET_MEAN, IMAGENET_STD
-from gcdm_fast.models.splitting import find_classifier
+from gcdm_fast.errors import InputError
+from gcdm_fast.models.changes import Changes, describe_changes, is_plain
 
 # With these, a checkpoint could make the libraries download or open files.
 _LOADING_OPTIONS = ("pretrained", "weights", "checkpoint", "cache_dir")
-# Attributes in which two networks may differ and still compute the same.
-_INCIDENTAL = frozenset({"training", "num_classes", "inplace", "grad_checkpointing", "fused_attn"})
+# Arguments of torchvision's networks that they keep, and that their weights decide.
+_KEPT_OPTIONS = ("image_size", "transform_input", "aux_logits")
+
+
+class Identity(NamedTuple):
+    """`create_backbone(name, options)` with `changes` applied is the very same network."""
+
+    name: str
+    options: dict[str, Any]
+    changes: Changes
 
 
 def check_options(options: object) -> None:
     if not isinstance(options, dict):
-        raise ValueError(f"backbone_options must be a dict, got {options!r}")
+        raise InputError(f"backbone_options must be a dict, got {options!r}")
     for name, value in options.items():
-        if str(name).startswith(_LOADING_OPTIONS) or not _is_plain(value):
-            raise ValueError(
+        if str(name).startswith(_LOADING_OPTIONS) or not is_plain(value):
+            raise InputError(
                 "backbone_options must describe the architecture in plain values, "
                 f"got {name}={value!r}"
             )
@@ -47,104 +59,85 @@ def create_backbone(name: str, options: Mapping[str, Any], pretrained: bool = Fa
         try:
             import timm
         except ImportError as error:
-            raise ValueError(f"the backbone {name} needs timm: pip install timm") from error
+            raise InputError(f"the backbone {name} needs timm: pip install timm") from error
         known, create = architecture in timm.list_models(), timm.create_model
     else:
         known = False
     if not known:
-        raise ValueError(f"the backbone {name!r} is not in the installed torchvision or timm")
+        raise InputError(f"the backbone {name!r} is not in the installed torchvision or timm")
     try:
-        backbone: nn.Module = create(architecture, **options)
+        if torch.get_default_device().type != "meta":
+            backbone: nn.Module = create(architecture, **options)
+        else:
+            # Some networks work out their widths with tensors, which must then have values.
+            with torch.device("cpu"), _weights_on_meta():
+                backbone = create(architecture, **options).to("meta")
     except (AssertionError, KeyError, RuntimeError, TypeError) as error:
-        raise ValueError(f"cannot make {name} with the options {options}: {error}") from error
+        raise InputError(f"cannot make {name} with the options {options}: {error}") from error
     return backbone
 
 
 def identify_backbone(
     backbone: nn.Module, input_shape: tuple[int, int, int], options: Mapping[str, Any]
-) -> tuple[str, dict[str, Any]] | None:
-    """Return the arguments with which `create_backbone` rebuilds this very network, if any."""
-    wanted = _structure(backbone)
+) -> Identity | None:
+    """Find the stock network that needs the fewest changes to become this one."""
+    found = []
     for name, inferred in _candidates(backbone, input_shape):
         arguments = {**inferred, **options}
         # A candidate that refuses the options, or the meta device, is just not the answer.
         with suppress(ValueError, RuntimeError), warnings.catch_warnings(), torch.device("meta"):
             warnings.simplefilter("ignore")
-            if _structure(create_backbone(name, arguments)) == wanted:
-                return name, arguments
-    return None
+            stock = create_backbone(name, arguments)
+            found.append(Identity(name, arguments, describe_changes(stock, backbone)))
+            if not found[-1].changes:
+                break
+    return min(found, key=lambda identity: len(json.dumps(identity.changes)), default=None)
 
 
 def input_channels(backbone: nn.Module) -> int:
     return next((m.in_channels for m in backbone.modules() if isinstance(m, nn.Conv2d)), 3)
 
 
-def native_image_size(backbone: nn.Module) -> Any:
-    """Return the size that a transformer is built for, or timm's weights were trained at."""
-    return (
-        getattr(backbone, "image_size", None)
-        or getattr(getattr(backbone, "patch_embed", None), "img_size", None)
-        or _timm_settings(backbone).get("input_size", (3, 224, 224))[1:]
-    )
-
-
-def pretrained_preprocessing(
-    backbone: nn.Module, input_shape: tuple[int, int, int]
-) -> Preprocessing | None:
-    """Return timm's preprocessing for the weights, or else ImageNet's, if the channels fit."""
-    settings = _timm_settings(backbone)
-    preprocessing = Preprocessing(
-        image_size=input_shape[1:],
-        mean=settings.get("mean", IMAGENET_MEAN),
-        std=settings.get("std", IMAGENET_STD),
-        crop_fraction=min(1.0, settings.get("crop_pct") or IMAGENET_CROP_FRACTION),
-        interpolation=settings.get("interpolation", "bilinear"),
-        resize="squash" if settings.get("crop_mode") == "squash" else "cover",
-    )
-    return preprocessing if preprocessing.channels == input_shape[0] else None
-
-
-def _timm_settings(backbone: nn.Module) -> Mapping[str, Any]:
+def timm_settings(backbone: nn.Module) -> Mapping[str, Any]:
     return getattr(backbone, "pretrained_cfg", {})
+
+
+def _weights_on_meta() -> RemovableHandle:
+    """For a `with` block, in this thread only."""
+    owner = threading.get_ident()
+
+    def move(_: nn.Module, __: str, weight: nn.Parameter | None) -> nn.Parameter | None:
+        if weight is None or weight.is_meta or threading.get_ident() != owner:
+            return None
+        return nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+    return register_module_parameter_registration_hook(move)  # type: ignore[arg-type]
 
 
 def _candidates(
     backbone: nn.Module, input_shape: tuple[int, int, int]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     channels, height, width = input_shape
-    classifier = find_classifier(backbone)
-    classes = classifier[1].out_features if classifier else 0
-    if architecture := _timm_settings(backbone).get("architecture"):
-        for count in (classes, 0):
-            options = {"num_classes": count, "in_chans": channels}
+    linears = [m.out_features for m in backbone.modules() if isinstance(m, nn.Linear)]
+    stated = getattr(backbone, "num_classes", None)
+    if architecture := timm_settings(backbone).get("architecture"):
+        kinds: list[dict[str, Any]] = [
+            {"num_classes": count} for count in dict.fromkeys([*linears[-1:], stated or 0, 0])
+        ]
+        if hasattr(backbone, "feature_info") and stated is None:
+            kinds = [{"features_only": True}]
+        for kind in kinds:
+            options = kind | {"in_chans": channels}
             yield f"timm/{architecture}", options
             yield f"timm/{architecture}", options | {"img_size": [height, width]}
     elif type(backbone).__module__.startswith("torchvision.models."):
         from torchvision import models
 
+        options = {"num_classes": linears[-1] if linears else stated or 1000}
+        options |= {key: getattr(backbone, key) for key in _KEPT_OPTIONS if hasattr(backbone, key)}
+        if "init_weights" in inspect.signature(type(backbone)).parameters:
+            options["init_weights"] = False
         # A torchvision network does not remember its name, so try those from the same file.
-        sized = {"image_size": height} if hasattr(backbone, "image_size") else {}
         for name in models.list_models(models):
             if models.get_model_builder(name).__module__ == type(backbone).__module__:
-                yield f"torchvision/{name}", {"num_classes": classes or 1000} | sized
-
-
-def _structure(network: nn.Module) -> object:
-    """All that decides what a network computes, but for the values of its weights."""
-    shapes = {key: value.shape for key, value in network.state_dict().items()}
-    modules = [(name, type(m), _settings(m)) for name, m in network.named_modules()]
-    return shapes, modules
-
-
-def _settings(module: nn.Module) -> dict[str, object]:
-    return {
-        name: tuple(value) if isinstance(value, list) else value
-        for name, value in vars(module).items()
-        if not name.startswith("_") and name not in _INCIDENTAL and _is_plain(value)
-    }
-
-
-def _is_plain(value: object) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    return value is None or isinstance(value, int | float | str)
+                yield f"torchvision/{name}", options

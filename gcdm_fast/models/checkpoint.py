@@ -11,21 +11,25 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from gcdm_fast import fields
 from gcdm_fast.data.preprocessing import Preprocessing
-from gcdm_fast.files import StrPath, write_atomically
+from gcdm_fast.errors import InputError
+from gcdm_fast.files import StrPath
 from gcdm_fast.models.attached import AttachedConfig
 from gcdm_fast.models.authors import load_authors_model
+from gcdm_fast.models.building import build_for, check_shapes
+from gcdm_fast.models.changes import UndescribableError
+from gcdm_fast.models.migration import adopt_version_1_heads, config_from_version_1
 from gcdm_fast.models.msdnet import MSDNetConfig
 from gcdm_fast.models.ranet import RANetConfig
+from gcdm_fast.models.reopening import changes_of
 from gcdm_fast.models.staged import ModelConfig, MultiExitModel, Stage
+from gcdm_fast.tensor_files import DamagedFileError, read_tensors, write_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FAMILIES: dict[str, type[ModelConfig]] = {
     config.family: config for config in (MSDNetConfig, RANetConfig, AttachedConfig, ModelConfig)
 }
@@ -34,6 +38,7 @@ _DESCRIPTION_KEY = "gcdm_fast"
 _DESCRIPTION_TYPES: dict[str, type | tuple[type, ...]] = {
     "family": str,
     "config": dict,
+    "changes": (dict, str),
     "class_names": (list, type(None)),
     "preprocessing": (dict, type(None)),
     "metadata": dict,
@@ -50,23 +55,31 @@ def save_model(
     if not isinstance(model, MultiExitModel):
         raise TypeError(f"model must be a MultiExitModel (unwrapped), got {type(model).__name__}")
     if not all(isinstance(stage, Stage) for stage in model.stages):
-        raise ValueError(
+        raise InputError(
             "a model with folded or compiled stages cannot be saved; save its original"
         )
+    try:
+        changes: object = changes_of(model)
+    except UndescribableError as reason:
+        changes = str(reason)
     description = {
         "format_version": FORMAT_VERSION,
         "family": model.config.family,
         "config": asdict(model.config),
+        "changes": changes,
         "class_names": model.class_names,
         "preprocessing": model.preprocessing and asdict(model.preprocessing),
-        "metadata": {**model.metadata, **(metadata or {})},
+        "metadata": checked_metadata({**model.metadata, **(metadata or {})}),
     }
+    write_tensors(path, model.state_dict(), _DESCRIPTION_KEY, description)
+
+
+def checked_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
     try:
-        text = json.dumps(description, allow_nan=False)
+        json.dumps(metadata, allow_nan=False)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"the metadata cannot be stored as JSON: {error}") from error
-    weights = {key: value.cpu().contiguous() for key, value in model.state_dict().items()}
-    write_atomically(path, safetensors.torch.save(weights, {_DESCRIPTION_KEY: text}))
+        raise InputError(f"the metadata cannot be stored as JSON: {error}") from error
+    return metadata
 
 
 def load_model(
@@ -77,64 +90,64 @@ def load_model(
     No code from the file is run, and nothing is downloaded.
 
     Args:
-        device: Where to put the model. By default the CPU, or wherever `into` is.
+        device: Where to put the model. By default wherever `into` is, or torch's default device.
         into: A model to fill, for an architecture that the file cannot describe.
     """
     path = Path(path)
     with path.open("rb") as file:
         # A safetensors file starts with the length of its JSON header, in eight bytes.
         is_safetensors = file.read(9)[8:] == b"{"
-    model = _load_ours(path, into) if is_safetensors else load_authors_model(path, into)
+    if device is None and into is None:
+        device = torch.get_default_device()
+    with torch.device("cpu"):
+        model = _load_ours(path, into) if is_safetensors else load_authors_model(path, into)
     return model.to(device).eval()
 
 
 def _load_ours(path: Path, into: MultiExitModel | None) -> MultiExitModel:
     try:
-        with safetensors.safe_open(path, framework="pt") as file:
-            description = _parse(file.metadata() or {})
-            # Cloned, or the weights would stay mapped to a file that may be overwritten.
-            weights = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-        return _restore(description, weights, into)
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is not a whole checkpoint: it is cut off or damaged") from error
-    except ValueError as error:
-        raise ValueError(f"cannot load {path}: {error}") from error
+        weights, description = read_tensors(path, _DESCRIPTION_KEY)
+        return _restore(_parse(description, weights), weights, into)
+    except DamagedFileError as error:
+        raise InputError(f"{path} is not a whole checkpoint: {error}") from error
+    except InputError as error:
+        raise InputError(f"cannot load {path}: {error}") from error
 
 
-def _parse(metadata: Mapping[str, str]) -> dict[str, Any]:
-    if _DESCRIPTION_KEY not in metadata:
-        raise ValueError("it is a safetensors file, but not a gcdm_fast checkpoint")
-    description = json.loads(metadata[_DESCRIPTION_KEY])
+def _parse(description: Any, weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    if description is None:
+        raise InputError("it is a safetensors file, but not a gcdm_fast checkpoint")
     if not isinstance(description, dict) or not isinstance(description.get("format_version"), int):
-        raise ValueError("its description has no format version")
+        raise InputError("its description has no format version")
     if not 1 <= description["format_version"] <= FORMAT_VERSION:
-        raise ValueError(
+        raise InputError(
             f"it has format version {description['format_version']}, and this gcdm_fast reads "
             f"1 to {FORMAT_VERSION}; upgrade gcdm_fast"
         )
+    if description["format_version"] == 1 and isinstance(description.get("config"), dict):
+        config = config_from_version_1(description["config"], weights)
+        description |= {"config": config, "changes": {}}
     for name, expected in _DESCRIPTION_TYPES.items():
         if not isinstance(description.get(name, ...), expected):
-            raise ValueError(f"its description has no valid {name!r}")
+            raise InputError(f"its description has no valid {name!r}")
     return description
 
 
 def _restore(
     description: Mapping[str, Any], weights: Mapping[str, Tensor], into: MultiExitModel | None
 ) -> MultiExitModel:
-    if into is None:
-        family = FAMILIES[fields.choice("family", description["family"], FAMILIES)]
-        model = fields.from_mapping(family, description["config"]).build_empty()
-    else:
+    if into is not None:
         model = into
-    expected = {key: tuple(value.shape) for key, value in model.state_dict().items()}
-    found = {key: tuple(value.shape) for key, value in weights.items()}
-    for key in expected | found:
-        if expected.get(key) != found.get(key):
-            raise ValueError(
-                f"the weight {key} is {found.get(key, 'absent')} in the file "
-                f"and {expected.get(key, 'absent')} in the model"
-            )
-    model.load_state_dict(weights, assign=into is None)
+        if description["config"].get("channel_axes", ()) is None:
+            adopt_version_1_heads(model, description["config"])
+        check_shapes(model, weights)
+        model.load_state_dict(weights)
+    elif isinstance(reason := description["changes"], str):
+        raise InputError(f"{reason}, so build the model and call load_model(path, into=model)")
+    else:
+        family = FAMILIES[fields.choice("family", description["family"], FAMILIES)]
+        config = fields.from_mapping(family, description["config"])
+        model = build_for(config, description["changes"], weights)
     preprocessing = description["preprocessing"]
     model.preprocessing = (
         fields.from_mapping(Preprocessing, preprocessing) if preprocessing is not None else None

@@ -1,12 +1,11 @@
 """Counting multiply-accumulate operations."""
 
-import copy
-from itertools import chain
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gcdm_fast.models.copying import copy_module
 from gcdm_fast.models.staged import Features, MultiExitModel
 
 
@@ -15,9 +14,7 @@ def count_macs(model: MultiExitModel) -> list[int]:
 
     Convolutions and matrix products count, at the model's configured image size.
     """
-    # A copy that shares the weights, so that the model's own mode stays.
-    tensors = chain(model.parameters(), model.buffers())
-    twin = copy.deepcopy(model, {id(tensor): tensor for tensor in tensors}).eval()
+    twin = copy_module(model, share_weights=True).eval()
     weight = next(model.parameters())
     features: Features = (weight.new_zeros(1, *model.input_shape),)
     macs = []

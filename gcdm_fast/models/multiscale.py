@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from gcdm_fast import fields
+from gcdm_fast.errors import InputError
 from gcdm_fast.models.staged import MAX_CHANNELS, Head, ModelConfig
 
 MAX_SCALES = 8
@@ -57,7 +58,7 @@ class MultiScaleConfig(ModelConfig):
     def _require_growth(self, least: int) -> None:
         """Layers past the first scale split their growth, and each part needs a channel."""
         if any(self.growth * factor < least for factor in self.width_factors[1:]):
-            raise ValueError(
+            raise InputError(
                 f"growth times each width factor but the first must be at least {least}; "
                 f"got growth={self.growth}, width_factors={self.width_factors}"
             )

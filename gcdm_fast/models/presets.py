@@ -7,6 +7,7 @@ from typing import Any
 
 from gcdm_fast import fields
 from gcdm_fast.data.preprocessing import Preprocessing
+from gcdm_fast.errors import InputError
 from gcdm_fast.models.msdnet import MSDNetConfig
 from gcdm_fast.models.multiscale import MultiScaleConfig
 from gcdm_fast.models.ranet import RANetConfig
@@ -98,7 +99,7 @@ def create_model(
 def require_preset(name: str) -> None:
     if name not in PRESETS:
         close = difflib.get_close_matches(str(name), PRESETS) or PRESETS
-        raise ValueError(f"unknown preset {name!r}; try {', '.join(close)}")
+        raise InputError(f"unknown preset {name!r}; try {', '.join(close)}")
 
 
 def published_preprocessing(config: MultiScaleConfig) -> Preprocessing | None:

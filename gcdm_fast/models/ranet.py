@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gcdm_fast import fields
+from gcdm_fast.errors import InputError
 from gcdm_fast.models.multiscale import (
     MAX_SCALES,
     MultiScaleConfig,
@@ -44,10 +45,10 @@ class RANetConfig(MultiScaleConfig):
         super().__post_init__()
         fields.assign(self, scales=fields.integers("scales", self.scales, MAX_SCALES, MAX_SCALES))
         if self.scales[0] != 1 or any(b - a not in (0, 1) for a, b in pairwise(self.scales)):
-            raise ValueError(f"scales must start at 1 and rise by 0 or 1, got {self.scales}")
+            raise InputError(f"scales must start at 1 and rise by 0 or 1, got {self.scales}")
         count = len(self.scales)
         if len(self.width_factors) != count or len(self.layers_per_block) != 2 * count:
-            raise ValueError(
+            raise InputError(
                 f"{count} scales need {count} width_factors and {2 * count} layers_per_block, "
                 f"got {len(self.width_factors)} and {len(self.layers_per_block)}"
             )

@@ -1,137 +1,181 @@
-"""Cutting any network into consecutive parts, after named modules, with torch.fx."""
+"""Cutting any network into consecutive parts, after named modules."""
 
 import difflib
-import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from gcdm_fast.errors import InputError
+from gcdm_fast.models.probe import agree, probe_images
+from gcdm_fast.models.tracing import Picker, answer_picker, extract, trace
+
+# Wide enough for a GPU's TF32 convolutions.
+_TOLERANCE = 1e-2
 
 
-class Split(NamedTuple):
-    """A network in pieces. The pieces share its modules."""
+class Split:
+    """An eval-mode network as a row of steps, which places count from the image, place 0.
 
-    parts: list[nn.Module]  # One for each cut, ending with the named module.
-    outputs: list[Tensor]  # What each part gives for the probe image.
-    # What follows the last cut, if that is only pooling and normalisation, then a linear layer.
-    own_head: tuple[nn.Module, nn.Linear] | None
+    Attributes:
+        cuts: The place of each named module.
+        end: The place of the network's answer.
+        linear: The place of the linear layer that gives that answer, if one does.
+        classifier: The place of the step that holds the classifier, if there is one.
+        last_block: The first place that can be cut at, and that only a head follows.
+    """
 
-
-def find_classifier(network: nn.Module) -> tuple[str, nn.Linear] | None:
-    """Return the network's last linear layer and its name: its classifier, if it has one."""
-    linears = [(name, m) for name, m in network.named_modules() if isinstance(m, nn.Linear)]
-    return linears[-1] if linears else None
-
-
-def split_network(network: nn.Module, cuts: Sequence[str], probe: Tensor) -> Split:
-    """Cut an eval-mode network after each named module. `probe` is a batch that it accepts."""
-    modules = dict(network.named_modules())
-    for name in cuts:
-        if not name or name not in modules:
-            hints = difflib.get_close_matches(name, modules) or dict(network.named_children())
-            raise ValueError(f"the backbone has no module {name!r}; try {', '.join(hints)}")
-    classifier = _final_linear(network, probe)
-    nodes = _trace(network, [*cuts, *([classifier] if classifier else [])])
-    ends = [_position(nodes, name) for name in cuts]
-    if ends != sorted(ends):
-        raise ValueError(f"exits must be listed in the order in which they run, got {list(cuts)}")
-
-    parts: list[nn.Module] = []
-    outputs = [probe]
-    for name, start, end in zip(cuts, [0, *ends], ends, strict=False):
-        later = set(nodes[end + 1 :])
-        if any(later.intersection(node.users) for node in nodes[:end]):
-            raise ValueError(
-                f"cannot cut after {name!r}: other values bypass it; name a whole block"
-            )
-        parts.append(_extract(network, nodes[start : end + 1]))
-        with torch.no_grad():
-            outputs.append(parts[-1](outputs[-1]))
-        if not isinstance(outputs[-1], Tensor) or outputs[-1].ndim not in (2, 3, 4):
-            raise ValueError(
-                f"{name!r} does not give one tensor of feature maps, tokens or vectors"
-            )
-    parameters = [id(parameter) for part in parts for parameter in part.parameters()]
-    if len(set(parameters)) < len(parameters):
-        raise ValueError("the backbone shares weights between the parts that these exits make")
-
-    own_head = None
-    if classifier and classifier not in cuts:
-        end = _position(nodes, classifier)
-        pool = _extract(network, nodes[ends[-1] : end], result=nodes[end].all_input_nodes[0])
-        if all(parameter.ndim <= 1 for parameter in pool.parameters()):
-            own_head = pool, modules[classifier]
-    return Split(parts, outputs[1:], own_head)
-
-
-def _final_linear(network: nn.Module, probe: Tensor) -> str | None:
-    """Run the network, and name the linear layer whose output it returns, if there is one."""
-    name, linear = find_classifier(network) or (None, nn.Identity())
-    seen = []
-    try:
-        with linear.register_forward_hook(lambda *call: seen.append(call[2])), torch.no_grad():
-            result = network(probe)
-    except (AssertionError, RuntimeError, ValueError) as error:
-        raise ValueError(
-            f"the backbone does not take images of shape {tuple(probe.shape[1:])}; "
-            f"check image_size ({error})"
-        ) from error
-    return name if seen and seen[-1] is result else None
-
-
-class _Tracer(fx.Tracer):
-    """Opens only the modules that hold a named one, so that blocks keep their own code."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        # timm lists the functions of its own that cannot be traced into.
-        timm = sys.modules.get("timm.models")
-        super().__init__(autowrap_functions=tuple(timm.get_notrace_functions()) if timm else ())
-        self.names = [f"network.{name}" for name in names]
-
-    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return not any(name.startswith(f"{module_qualified_name}.") for name in self.names)
-
-
-class _OneArgument(nn.Module):
-    """Leaves a network's optional arguments at their defaults while it is traced."""
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
+    def __init__(self, network: nn.Module, names: Sequence[str], shape: Sequence[int]) -> None:
+        modules = dict(network.named_modules())
+        for name in names:
+            if not name or name not in modules:
+                hints = difflib.get_close_matches(name, modules) or dict(network.named_children())
+                raise InputError(f"the backbone has no module {name!r}; try {', '.join(hints)}")
         self.network = network
+        self._probe = probe_images(shape, 1).to(next(network.parameters(), torch.empty(0)))
+        answer, pick, linear = _run(network, self._probe)
+        if linear and any(f"{linear}.".startswith(f"{name}.") for name in names):
+            linear = None
+        self._nodes = trace(network, [*names, *([linear] if linear else [])], pick)
+        self.end = len(self._nodes) - 1
+        self.linear = self._place_of(linear) if linear else None
+        self.cuts = [self._place_of(name) for name in names]
+        if self.cuts != sorted(self.cuts):
+            raise InputError(f"exits must be listed in the order in which they run, got {[*names]}")
 
-    def forward(self, images: Tensor) -> object:
-        return self.network(images)
+        survey = _Survey(self.part(0, self.end), self._probe)
+        if not answer.is_meta and not agree(survey.answer, answer, _TOLERANCE):
+            raise InputError("the backbone gives another answer once torch.fx has traced it")
+        self.shapes = survey.shapes
+        for name, place in zip(names, self.cuts, strict=True):
+            if self._is_bypassed(place):
+                raise InputError(
+                    f"cannot cut after {name!r}: other values bypass it; name a whole block"
+                )
+            if len(self.shapes[place]) not in (2, 3, 4):
+                raise InputError(
+                    f"{name!r} does not give one tensor of feature maps, tokens or vectors"
+                )
+        is_stated = getattr(network, "num_classes", None) != 0 and answer.ndim == 2
+        self.classifier = survey.classifier if is_stated else None
+        later = range(max(survey.last_block, self.cuts[-1]), self.end + 1)
+        self.last_block = next(place for place in later if self.can_cut(place))
+
+    def can_cut(self, place: int) -> bool:
+        return len(self.shapes[place]) > 1 and not self._is_bypassed(place)
+
+    def part(self, start: int, end: int) -> nn.Module:
+        """From one place's value to another's. It shares the network's modules."""
+        return extract(self.network, self._nodes[start : end + 1])
+
+    def up_to_linear(self, start: int, place: int) -> tuple[nn.Module, nn.Linear]:
+        """From `start` to the input of the linear layer at `place`, and that layer."""
+        node = self._nodes[place]
+        linear: Any = self.network.get_submodule(str(node.target))
+        return extract(self.network, self._nodes[start:place], node.all_input_nodes[0]), linear
+
+    def channel_axis(self, place: int) -> int:
+        shape, (height, width) = self.shapes[place], self._probe.shape[2:]
+        if len(shape) < 4:
+            return len(shape) - 1
+
+        def is_like_image(rows: int, columns: int) -> bool:
+            return abs(rows * width - columns * height) < max(height, width)
+
+        if is_like_image(*shape[2:]) != is_like_image(*shape[1:3]):
+            return 1 if is_like_image(*shape[2:]) else 3
+        # An image of one colour gives features that differ by channel, and hardly by position.
+        with torch.no_grad():
+            flat = self._probe[:, :, :1, :1].expand_as(self._probe).contiguous()
+            feature = self.part(0, place)(flat)[0].float()
+        first, last = (feature.mean(axes).var(correction=0) for axes in ((1, 2), (0, 1)))
+        return 1 if first >= last else 3
+
+    def _is_bypassed(self, place: int) -> bool:
+        later = set(self._nodes[place + 1 :])
+        return any(later.intersection(node.users) for node in self._nodes[:place])
+
+    def _place_of(self, name: str) -> int:
+        calls = [i for i, n in enumerate(self._nodes) if n.op == "call_module" and n.target == name]
+        if len(calls) != 1:
+            raise InputError(
+                "an exit needs a module that runs once and holds no other exit; "
+                f"{name!r} is not one"
+            )
+        return calls[0]
 
 
-def _trace(network: nn.Module, names: Sequence[str]) -> list[fx.Node]:
+def _run(network: nn.Module, probe: Tensor) -> tuple[Tensor, Picker, str | None]:
+    """The answer, how to pick it, and the name of the linear layer that gave it, if one did."""
+    last: list[Any] = [None, None, None]
+
+    def note(linear: nn.Module, _: object, output: Tensor) -> None:
+        if output.ndim == 2:
+            last[:] = linear, output, output._version
+
+    linears = {m: name for name, m in network.named_modules() if isinstance(m, nn.Linear)}
     try:
-        nodes = list(_Tracer(names).trace(_OneArgument(network)).nodes)
-    # Code that meets a proxy where it expects a tensor can fail in any way.
-    except Exception as error:
-        raise ValueError(f"torch.fx cannot trace the backbone: {error}") from error
-    for node in nodes:
-        if node.op in ("call_module", "get_attr"):
-            node.target = str(node.target).removeprefix("network.")
-    return nodes
+        with ExitStack() as hooks, torch.inference_mode(False), torch.no_grad():
+            for linear in linears:
+                hooks.enter_context(linear.register_forward_hook(note))
+            output = network(probe.clone())
+    except (AssertionError, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"the backbone does not take images of shape {tuple(probe.shape[1:])}; "
+            f"check `image_size` ({error})"
+        ) from error
+    pick = answer_picker(output)
+    answer = pick(output)
+    is_direct = last[1] is answer and last[2] == answer._version
+    return answer, pick, linears[last[0]] if is_direct else None
 
 
-def _position(nodes: Sequence[fx.Node], name: str) -> int:
-    calls = [i for i, node in enumerate(nodes) if node.op == "call_module" and node.target == name]
-    if len(calls) != 1:
-        raise ValueError(
-            f"an exit needs a module that runs once and holds no other exit; {name!r} is not one"
-        )
-    return calls[0]
+class _Survey(TorchFunctionMode):
+    """Runs a traced network step by step, and notes what each step does.
 
+    Attributes:
+        shapes: Of each step's value, or empty if that is not a tensor.
+        last_block: The last step with a spatial convolution or a residual addition.
+        classifier: The last step with weights, if they are shaped like a classifier's.
+    """
 
-def _extract(
-    network: nn.Module, nodes: Sequence[fx.Node], result: fx.Node | None = None
-) -> fx.GraphModule:
-    """Make a module that takes the first node's value and gives `result`'s, or the last's."""
-    graph = fx.Graph()
-    copies = {nodes[0]: graph.placeholder("feature")}
-    for node in nodes[1:]:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output(copies[result or nodes[-1]])
-    return fx.GraphModule(network, graph)
+    def __init__(self, network: Any, probe: Tensor) -> None:
+        super().__init__()
+        self.shapes: list[tuple[int, ...]] = []
+        self.last_block, self._width = 0, 0
+        self.classifier: int | None = None
+        shapes = self.shapes
+
+        class Interpreter(fx.Interpreter):
+            def run_node(self, n: fx.Node) -> Any:
+                value = super().run_node(n)
+                shapes.append(tuple(value.shape) if isinstance(value, Tensor) else ())
+                return value
+
+        with self, torch.no_grad():
+            self.answer = Interpreter(network).run(probe.clone())
+        if self._width != self.answer.shape[-1]:
+            self.classifier = None
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        place = len(self.shapes)
+        if func is functional.linear:
+            self._note_weights(place, result, result.ndim == 2)
+        elif func is functional.conv2d and len(args) > 2:
+            is_pointwise = args[1].shape[2:].numel() == 1
+            self._note_weights(place, result, is_pointwise and args[2] is not None)
+            self.last_block = self.last_block if is_pointwise else place
+        elif func in (torch.add, Tensor.add, Tensor.add_) and result.ndim > 2:
+            is_residual = all(getattr(term, "shape", None) == result.shape for term in args[:2])
+            self.last_block = place if is_residual else self.last_block
+        return result
+
+    def _note_weights(self, place: int, result: Tensor, may_classify: bool) -> None:
+        self.classifier, self._width = (place, result.shape[1]) if may_classify else (None, 0)

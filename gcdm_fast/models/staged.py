@@ -1,6 +1,5 @@
 """The stage interface, which every model family implements and all other code relies on."""
 
-import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -10,6 +9,8 @@ from torch import Tensor, nn
 
 from gcdm_fast import fields
 from gcdm_fast.data.preprocessing import Preprocessing
+from gcdm_fast.errors import InputError
+from gcdm_fast.models.copying import copy_module
 
 MAX_CLASSES = 1_000_000
 MAX_CHANNELS = 4096
@@ -18,9 +19,12 @@ Features = tuple[Tensor, ...]
 
 
 class Head(nn.Module):
-    """An exit: `pool` makes a vector `[B, width]`, and `linear` makes logits `[B, K]` of it."""
+    """An exit: `pool` makes a vector `[B, width]`, and `linear` makes logits `[B, K]` of it.
 
-    def __init__(self, pool: nn.Module, linear: nn.Linear) -> None:
+    Where a backbone does not end in a linear layer, `pool` gives its logits, and `linear` is empty.
+    """
+
+    def __init__(self, pool: nn.Module, linear: nn.Linear | nn.Identity) -> None:
         super().__init__()
         self.pool = pool
         self.linear = linear
@@ -56,13 +60,14 @@ class CollaborativeStage(Stage):
     is made from, whose body and pooling it shares.
     """
 
-    def __init__(self, stage: Stage, is_first: bool, is_last: bool) -> None:
+    def __init__(self, stage: Stage, classes: int, is_first: bool, is_last: bool) -> None:
         old = stage.head.linear
-        classes, width = old.weight.shape
+        weight = old.weight if isinstance(old, nn.Linear) else torch.eye(classes)
+        bias, width = getattr(old, "bias", None), weight.shape[1]
         linear = nn.Linear(width if is_first else 2 * width, classes)
         with torch.no_grad():
-            linear.weight.zero_()[:, :width] = old.weight
-            linear.bias.copy_(0 if old.bias is None else old.bias)
+            linear.weight.zero_()[:, :width] = weight
+            linear.bias.zero_().add_(0 if bias is None else bias)
         super().__init__(stage.body, Head(stage.head.pool, linear))
         self.is_last = is_last
         self.hint = None
@@ -107,15 +112,22 @@ class ModelConfig:
             in_channels=fields.integer("in_channels", self.in_channels, MAX_CHANNELS),
         )
 
+    @property
+    def is_buildable(self) -> bool:
+        """Whether the fields say enough for `build`."""
+        return type(self).build_stages is not ModelConfig.build_stages
+
     def build_stages(self) -> list[Stage]:
         """Make freshly initialised stages."""
-        raise ValueError(
+        raise InputError(
             "the model's code is its owner's, so build it and call load_model(path, into=model)"
         )
 
     def build(self) -> "MultiExitModel":
         stages = self.build_stages()
-        return MultiExitModel(_collaborating(stages) if self.collaborative else stages, self)
+        if self.collaborative:
+            stages = _collaborating(stages, self.num_classes)
+        return MultiExitModel(stages, self)
 
     def build_empty(self) -> "MultiExitModel":
         """Make the model without memory for its weights, ready to have them assigned."""
@@ -158,7 +170,7 @@ class MultiExitModel(nn.Module):
     def class_names(self, names: Sequence[str] | None) -> None:
         checked = None if names is None else fields.names("class_names", names)
         if checked is not None and len(checked) != self.num_classes:
-            raise ValueError(f"got {len(checked)} class names for {self.num_classes} classes")
+            raise InputError(f"got {len(checked)} class names for {self.num_classes} classes")
         self._class_names = checked
 
     @property
@@ -170,7 +182,7 @@ class MultiExitModel(nn.Module):
         if preprocessing is not None:
             given = (preprocessing.channels, *preprocessing.image_size)
             if given != self.input_shape:
-                raise ValueError(
+                raise InputError(
                     f"the preprocessing gives images of shape {given}, "
                     f"but the model takes {self.input_shape}"
                 )
@@ -194,7 +206,7 @@ class MultiExitModel(nn.Module):
     def check_images(self, images: Tensor) -> None:
         channels = self.config.in_channels
         if images.ndim != 4 or images.shape[1] != channels or not images.is_floating_point():
-            raise ValueError(
+            raise InputError(
                 f"images must be floating point, [batch, {channels}, height, width]; "
                 f"got {images.dtype}, {list(images.shape)}"
             )
@@ -203,15 +215,20 @@ class MultiExitModel(nn.Module):
 def with_collaboration(model: MultiExitModel) -> MultiExitModel:
     """Return a copy whose exits also read the logits before them. As yet it answers the same."""
     if model.config.collaborative:
-        raise ValueError("the model's exits already collaborate: it has had IMTA's second phase")
+        raise InputError("the model's exits already collaborate: it has had IMTA's second phase")
     if not all(hasattr(stage.body, "features_read") for stage in model.stages):
-        raise ValueError("each stage's body must state its number of features as `features_read`")
-    result = copy.deepcopy(model)
-    result.stages = nn.ModuleList(_collaborating(list(result.stages)))
-    result.config = replace(model.config, collaborative=True)
+        raise InputError("each stage's body must state its number of features as `features_read`")
+    stages: Any = model.stages
+    replaced = (part for stage in stages for part in (stage, stage.head, stage.head.linear))
+    if any(part._forward_hooks or part._forward_pre_hooks for part in replaced):
+        raise InputError("collaboration replaces each stage and its head, so remove their hooks")
+    result = copy_module(model)
     weight = next(model.parameters())
-    return result.to(weight.device, weight.dtype).train(model.training)
+    with weight.device:
+        result.stages = nn.ModuleList(_collaborating(list(result.stages), model.num_classes))
+    result.config = replace(model.config, collaborative=True)
+    return result.to(weight.dtype).train(model.training)
 
 
-def _collaborating(stages: Sequence[Any]) -> list[Stage]:
-    return [CollaborativeStage(s, s is stages[0], s is stages[-1]) for s in stages]
+def _collaborating(stages: Sequence[Any], classes: int) -> list[Stage]:
+    return [CollaborativeStage(s, classes, s is stages[0], s is stages[-1]) for s in stages]

@@ -10,6 +10,8 @@ from torchvision import models
 
 from gcdm_fast.inference import inference_copy
 from gcdm_fast.models import attach_exits, count_macs, load_model, save_model
+from gcdm_fast.models.pretrained import pretrained_preprocessing
+from tests.data.helpers import noise_image
 from tests.models.contract import check_stages, check_traced, with_export, with_fx
 from tests.models.helpers import images_for, same_weights
 
@@ -88,10 +90,62 @@ def test_freezing_holds_weights_and_statistics_even_after_loading(resnet, freeze
     assert all(parameter.requires_grad for parameter in resnet.parameters())
 
 
-def test_what_follows_an_early_last_exit_is_dropped(resnet):
-    model = attach_exits(resnet, ["layer1", "layer2"], image_size=(32, 48))
-    assert model(images_for(model)).shape == (2, 2, 5)
-    assert not any("layer3" in key for key in model.state_dict())
+@pytest.mark.parametrize(
+    ("name", "exits", "count"),
+    [
+        ("timm/resnet10t", ["layer1", "layer2"], 3),
+        ("timm/mobilenetv3_small_050", ["blocks.1", "blocks.5"], 2),
+        ("timm/test_efficientnet", ["blocks.1"], 2),
+        ("torchvision/mobilenet_v3_small", ["features.3", "features.11"], 2),
+        ("torchvision/squeezenet1_1", ["features.4", "features.12"], 2),
+        ("torchvision/regnet_x_400mf", ["trunk_output.block2"], 2),
+    ],
+)
+def test_the_last_exit_is_the_backbones_answer_whatever_is_named(name, exits, count, tmp_path):
+    backbone = make_backbone(name)
+    model = attach_exits(backbone, exits, image_size=(32, 48), freeze=True)
+    save_model(model, tmp_path / "model.safetensors")
+    images = images_for(model)
+    for each in (model.train(), load_model(tmp_path / "model.safetensors").train()):
+        logits = each(images)
+        assert len(logits) == count
+        torch.testing.assert_close(logits[-1], backbone(images), rtol=1e-4, atol=0)
+        assert not any(p.requires_grad for p in each.stages[-1].parameters())
+
+
+def test_a_frozen_classifier_trains_if_its_classes_are_new(resnet):
+    model = attach_exits(resnet, RESNET_EXITS, freeze=True, image_size=32, new_classes=True)
+    trained = [name for name, p in model.stages[-1].named_parameters() if p.requires_grad]
+    assert trained == ["head.linear.weight", "head.linear.bias"]
+
+
+def test_googlenet_opens_again_with_its_input_transform(tmp_path):
+    backbone = make_backbone("torchvision/googlenet", transform_input=True, init_weights=False)
+    model = attach_exits(backbone, ["inception3b", "inception5b"], image_size=32).eval()
+    save_model(model, tmp_path / "model.safetensors")
+    images = images_for(model)
+    torch.testing.assert_close(
+        load_model(tmp_path / "model.safetensors")(images)[-1], backbone(images)
+    )
+
+
+def test_channels_are_found_where_the_map_is_as_wide_as_they_are_many():
+    backbone = models.SwinTransformer([4, 4], 8, [1, 1], [1, 1], [4, 4], num_classes=5)
+    with pytest.warns(UserWarning, match="cannot rebuild"):
+        model = attach_exits(backbone, ["features.1", "features.3"], image_size=32)
+    assert model.config.channel_axes[0] == 3
+
+
+def test_every_torchvision_weight_set_gets_its_own_transforms():
+    image = noise_image(300, 260)
+    by_transforms = {
+        repr(weights.transforms()): (f"torchvision/{name}.{weights.name}", weights.transforms())
+        for name in models.list_models(models)
+        for weights in models.get_model_weights(name)
+    }
+    for name, transforms in by_transforms.values():
+        ours = pretrained_preprocessing(nn.Identity(), name)
+        torch.testing.assert_close(ours(image), transforms(image), rtol=0, atol=0.06, msg=name)
 
 
 def test_a_backbone_without_a_classifier():
@@ -114,21 +168,28 @@ def test_timm_preprocessing_is_picked_up():
 
 
 def test_a_changed_architecture_is_never_rebuilt_as_the_stock_one(tmp_path):
-    def attach(**arguments):
-        backbone = make_backbone("timm/test_vit", img_size=32, num_heads=4)
-        return attach_exits(backbone, ["blocks.2"], **arguments).eval()
+    class Shifted(nn.GELU):
+        def forward(self, x):
+            return super().forward(x) + 1
 
+    backbone = make_backbone("timm/test_vit", img_size=32, num_heads=4)
+    backbone.blocks[0].mlp.act = nn.SiLU()
     path = tmp_path / "model.safetensors"
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model = attach_exits(backbone, ["blocks.2"]).eval()
+    save_model(model, path)
+    torch.testing.assert_close(load_model(path)(images_for(model)), model(images_for(model)))
+
+    backbone.blocks[0].mlp.act = Shifted()
     with pytest.warns(UserWarning, match="cannot rebuild this backbone"):
-        model = attach()
+        model = attach_exits(backbone, ["blocks.2"]).eval()
     save_model(model, path)
     with pytest.raises(ValueError, match="into=model"):
         load_model(path)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        described = attach(backbone_options={"num_heads": 4})
-    save_model(load_model(path, into=described), path)
-    torch.testing.assert_close(load_model(path)(images_for(model)), model(images_for(model)))
+    assert same_weights(
+        load_model(path, into=copy.deepcopy(model)).state_dict(), model.state_dict()
+    )
 
 
 @pytest.mark.parametrize(

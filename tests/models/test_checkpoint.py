@@ -90,7 +90,7 @@ def test_a_model_of_ones_own_loads_into_its_code(path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda d: d.update(format_version=2), "format version 2.*upgrade"),
+        (lambda d: d.update(format_version=3), "format version 3.*upgrade"),
         (lambda d: d.pop("format_version"), "no format version"),
         (lambda d: d.pop("class_names"), "no valid 'class_names'"),
         (lambda d: d.update(family="future"), "family must be one of"),
