@@ -35,12 +35,14 @@ class Augmentation:
         min_crop_area: Below 1, the least share of the source that a random resized crop keeps.
         flip: Whether to mirror half of the images. Each is mirrored in every second epoch.
         erase: The share of images that get a grey patch, with half their height and width.
+        unmirrored: The labels whose images are never mirrored.
     """
 
     shift: int = 0
     min_crop_area: float = 1.0
     flip: bool = False
     erase: float = 0.0
+    unmirrored: tuple[int, ...] = ()
 
     def crop_box(self, width: int, height: int, random: np.random.Generator) -> Box | None:
         """Where to crop a source image, or None for where evaluation would."""

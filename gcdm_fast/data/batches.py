@@ -1,6 +1,5 @@
 """Shuffled and augmented batches that depend only on the seed, the epoch and the step."""
 
-import os
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,11 +9,11 @@ from torch import Tensor
 from gcdm_fast.data.augmentation import Augmentation, Pixels
 from gcdm_fast.data.cache import CachedLoader, cached_if_small
 from gcdm_fast.data.labelled import LabelledImages
-from gcdm_fast.data.loader import ImageLoader, read_ahead
+from gcdm_fast.data.loader import ImageLoader, default_workers, read_ahead
 from gcdm_fast.data.preprocessing import Preprocessing
+from gcdm_fast.errors import InputError
 
 _MIRRORS, _ORDER, _AUGMENTATION = range(3)  # Independent streams of one seed.
-_MOST_DEFAULT_WORKERS = 8
 
 
 class TrainingBatches:
@@ -43,16 +42,16 @@ class TrainingBatches:
         self.augmentation = augmentation
         self.seed = seed
         self.rank, self.processes = share
-        self.workers = _default_workers() if workers is None else workers
+        self.workers = default_workers() if workers is None else workers
         self.labels = np.array(images.labels, dtype=np.int64)
         self.batch_size = min(batch_size, len(images)) // self.processes * self.processes
         if self.batch_size < 2 * self.processes:
-            raise ValueError(
+            raise InputError(
                 f"a batch needs at least {2 * self.processes} images, two for each process; "
                 f"got batch_size={batch_size} and {len(images)} training images"
             )
         if augmentation.shift >= min(size := self.loader.preprocessing.image_size):
-            raise ValueError(f"shift must be below the image size {size}, got {augmentation.shift}")
+            raise InputError(f"shift must be below the image size {size}, got {augmentation.shift}")
 
     def __len__(self) -> int:
         return len(self.labels) // self.batch_size
@@ -68,6 +67,7 @@ class TrainingBatches:
         order = np.random.default_rng([self.seed, _ORDER, epoch]).permutation(count)
         # Taking turns shows both sides in any two epochs, where coin tosses would often repeat one.
         mirrored = np.random.default_rng([self.seed, _MIRRORS]).integers(0, 2, count) == epoch % 2
+        mirrored &= ~np.isin(self.labels, self.augmentation.unmirrored)
 
         def read(step: int) -> tuple[Tensor, Tensor]:
             start = step * self.batch_size
@@ -96,9 +96,3 @@ class TrainingBatches:
 def derive_seed(*numbers: int) -> int:
     """One well-mixed seed for torch, from any non-negative integers."""
     return int(np.random.SeedSequence([len(numbers), *numbers]).generate_state(1)[0])
-
-
-def _default_workers() -> int:
-    # Not torch's thread count, which torchrun sets to 1.
-    cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return max(1, min(_MOST_DEFAULT_WORKERS, cores))

@@ -17,14 +17,15 @@ class CachedLoader(ImageLoader):
 
     def __init__(self, loader: ImageLoader) -> None:
         vars(self).update(vars(loader))
-        self.pixels = torch.empty(_shape(loader), dtype=torch.uint8)
+        self.pixels = torch.empty(_shape(loader), dtype=torch.uint8, device="cpu")
         places = self.pixels.split(self.batch_size)
         for place, (pixels, _) in zip(places, loader.raw_batches(), strict=False):
             place.copy_(pixels.permute(0, 2, 3, 1))
 
     def raw_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         pixels = self.pixels.permute(0, 3, 1, 2).split(self.batch_size)
-        return zip(pixels, torch.tensor(self.dataset.labels).split(self.batch_size), strict=True)
+        labels = torch.tensor(self.dataset.labels, device="cpu")
+        return zip(pixels, labels.split(self.batch_size), strict=True)
 
 
 def cached_if_small(loader: ImageLoader) -> ImageLoader:

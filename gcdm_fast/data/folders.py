@@ -1,26 +1,28 @@
-"""Finding images, and their labels, in a folder of class folders."""
+"""Images and their labels, from a folder of class folders."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from PIL import Image
 
 from gcdm_fast import fields
-from gcdm_fast.data.images import IMAGE_SUFFIXES, read_image
+from gcdm_fast.data.images import read_image
 from gcdm_fast.data.labelled import LabelledImages, canonical
+from gcdm_fast.data.listing import find_images, subfolders, warn_of_unread
+from gcdm_fast.errors import InputError
 from gcdm_fast.files import StrPath
 
-_JUNK_NAMES = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"})
 _FINGERPRINT_BYTES = 4096
+_COMPRESSED = (".jpg", ".jpeg", ".png", ".webp")
 
 
 class ClassFolders(LabelledImages):
     """The images under `root/<class>/`, at any depth, in sorted order.
 
     With `class_names`, a label is the folder's place in that list: folders may be missing, but an
-    unknown one is an error unless it is in `skip`. Without, the classes are the sorted folders. A
-    folder that holds no image is not a class.
+    unknown one is an error unless it is in `skip`. Without, the classes are the sorted folders, by
+    value if all are numbers. A folder that holds no image is not a class.
     """
 
     def __init__(
@@ -28,16 +30,17 @@ class ClassFolders(LabelledImages):
     ) -> None:
         self.root = Path(root)
         skipped = set(map(canonical, skip))
+        unread: list[str] = []
         folders = sorted(
-            (canonical(entry.name), images)
-            for entry in _entries(self.root)
-            if entry.is_dir() and canonical(entry.name) not in skipped
-            if (images := list(find_images(entry.path)))
+            (name, images)
+            for name, found in _walks(self.root, unread)
+            if name not in skipped and (images := list(found))
         )
+        warn_of_unread(unread)
         if not folders:
-            raise ValueError(f"{root} has no class folders with images, such as cat/1.jpg")
+            raise InputError(f"{root} has no class folders with images, such as cat/1.jpg")
         if class_names is None:
-            class_names = list(dict.fromkeys(name for name, _ in folders))
+            class_names = _in_label_order(name for name, _ in folders)
         super().__init__(str(self.root), class_names)
         for name, images in folders:
             self.labels += [self._label(name, "folder")] * len(images)
@@ -51,7 +54,8 @@ class ClassFolders(LabelledImages):
         return read_image(self.paths[index])
 
     def name(self, index: int) -> str:
-        inside = self.paths[index][len(self.source) :].removeprefix(os.sep)
+        prefix = "" if self.root == Path() else str(self.root)
+        inside = self.paths[index][len(prefix) :].removeprefix(os.sep)
         return canonical(inside.replace(os.sep, "/"))
 
     def fingerprint(self, index: int) -> bytes:
@@ -60,62 +64,20 @@ class ClassFolders(LabelledImages):
             file.seek(max(0, size - _FINGERPRINT_BYTES) // 2)  # Headers are often all alike.
             return b"%d:" % size + file.read(_FINGERPRINT_BYTES)
 
+    def content(self, index: int) -> bytes:
+        path = self.paths[index]
+        # Uncompressed drawings are often of one size, and blank in the middle.
+        is_compressed = path.lower().endswith(_COMPRESSED)
+        return self.fingerprint(index) if is_compressed else Path(path).read_bytes()
+
 
 def find_classes(root: StrPath) -> list[str]:
-    """Return the sorted names of the folders in `root` that hold an image."""
-    folders = (entry for entry in _entries(root) if entry.is_dir())
-    return sorted({canonical(entry.name) for entry in folders if any(find_images(entry.path))})
+    """Return the names of the folders in `root` that hold an image, in label order."""
+    return _in_label_order(name for name, images in _walks(root) if any(images))
 
 
-def find_images(
-    folder: StrPath, on_error: Callable[[OSError], None] | None = None
-) -> Iterator[str]:
-    """Yield the image files under `folder`, at any depth, in sorted order.
-
-    A folder that cannot be listed raises, unless `on_error` is there to be told of it.
-    """
-    visited = set()  # Links can form a loop.
-
-    def walk(folder: StrPath) -> Iterator[str]:
-        visited.add(os.path.realpath(folder))
-        try:
-            entries = _entries(folder)
-        except OSError as error:
-            if on_error is None:
-                raise
-            return on_error(error)
-        for entry in entries:
-            if _is_image(entry):
-                yield entry.path
-            elif entry.is_dir() and os.path.realpath(entry) not in visited:
-                yield from walk(entry.path)
-
-    return walk(folder)
-
-
-def find_test_folder(data: StrPath) -> Path:
-    """Return `data/test` or else `data/val` if it is a folder of class folders, or else `data`."""
-    return _find_split(data, "test", "val")
-
-
-def find_validation_folder(data: StrPath) -> Path:
-    """Return `data/val` if it is a folder of class folders, or else `data`."""
-    return _find_split(data, "val")
-
-
-def find_training_folder(data: StrPath) -> Path:
-    """Return `data/train` if it is a folder of class folders, or else `data`."""
-    return _find_split(data, "train")
-
-
-def _find_split(data: StrPath, *names: str) -> Path:
-    for split in (Path(data) / name for name in names):
-        if not split.is_dir():
-            continue
-        # With images of its own, it is a class of that name, or ImageNet's unlabelled test set.
-        if not any(map(_is_image, _entries(split))) and any(find_images(split)):
-            return split
-    return Path(data)
+def is_number(name: str) -> bool:
+    return name.isascii() and name.isdigit()
 
 
 def read_class_names(path: StrPath) -> tuple[str, ...]:
@@ -123,18 +85,18 @@ def read_class_names(path: StrPath) -> tuple[str, ...]:
     try:
         lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not a UTF-8 text file of class names") from error
+        raise InputError(f"{path} is not a UTF-8 text file of class names") from error
     return fields.names(str(path), [line.strip() for line in lines if line.strip()])
 
 
-def _entries(folder: StrPath) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        kept = [e for e in entries if not e.name.startswith(".") and e.name not in _JUNK_NAMES]
-    return sorted(kept, key=lambda entry: entry.name)
+def _walks(root: StrPath, unread: list[str] | None = None) -> Iterator[tuple[str, Iterator[str]]]:
+    """Each folder's name and images. A link into another class would give its images two labels."""
+    folders = subfolders(root)
+    classes = set(map(os.path.realpath, folders))
+    for folder in folders:
+        yield canonical(folder.name), find_images(folder, unread=unread, barred=classes)
 
 
-def _is_image(entry: os.DirEntry[str]) -> bool:
-    if entry.name[entry.name.rfind(".") :].lower() not in IMAGE_SUFFIXES:
-        return False
-    # Opening a pipe would wait for ever. A broken link is kept, so that it gets reported.
-    return not entry.is_dir() and (entry.is_file() or entry.is_symlink())
+def _in_label_order(names: Iterable[str]) -> list[str]:
+    ordered = sorted(set(names))
+    return sorted(ordered, key=int) if all(map(is_number, ordered)) else ordered

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from PIL import Image
 
 from gcdm_fast import fields
+from gcdm_fast.errors import InputError
 
 Images = TypeVar("Images", bound="LabelledImages")
 
@@ -44,6 +45,10 @@ class LabelledImages(ABC):
     def fingerprint(self, index: int) -> bytes:
         """Bytes that are quick to get, and differ for another image."""
 
+    def content(self, index: int) -> bytes:
+        """Bytes that only a copy of the image shares."""
+        return self.fingerprint(index)
+
     def select(self: Images, indices: Sequence[int]) -> Images:
         """Return a data set of these images only."""
         chosen = copy.copy(self)
@@ -53,7 +58,7 @@ class LabelledImages(ABC):
 
     def _label(self, class_name: str, kind: str) -> int:
         if class_name not in self._label_of:
-            raise ValueError(
+            raise InputError(
                 f"the {kind} {class_name!r} in {self.source} is not one of the "
                 f"{len(self.class_names)} known classes"
             )

@@ -1,6 +1,7 @@
 """Batches of preprocessed images, in order."""
 
 import math
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,8 +14,9 @@ from torch import Tensor
 from gcdm_fast import fields
 from gcdm_fast.data.labelled import LabelledImages
 from gcdm_fast.data.preprocessing import Preprocessing, known
+from gcdm_fast.errors import InputError
 
-_MAX_WORKERS = 256
+_MAX_WORKERS, _MOST_DEFAULT_WORKERS = 256, 8
 # Below this side, reading is mostly Python, which holds the GIL, so a second thread gains nothing.
 _SMALLEST_THREADED_SIDE = 96
 
@@ -64,7 +66,9 @@ class ImageLoader:
         rows = slice(batch * self.batch_size, (batch + 1) * self.batch_size)
         images = map(self.dataset.read, range(len(self.dataset))[rows])
         pixels = np.stack([self.preprocessing.pixels(image) for image in images])
-        return torch.from_numpy(pixels).permute(0, 3, 1, 2), torch.tensor(self.dataset.labels[rows])
+        return torch.from_numpy(pixels).permute(0, 3, 1, 2), torch.tensor(
+            self.dataset.labels[rows], device="cpu"
+        )
 
 
 def batch_size_and_workers(
@@ -75,10 +79,16 @@ def batch_size_and_workers(
         batch_size = _default_batch_size(preprocessing, device)
     if workers is None:
         threaded = max(preprocessing.image_size) >= _SMALLEST_THREADED_SIDE
-        workers = min(8, torch.get_num_threads()) if threaded else 1
+        workers = min(_MOST_DEFAULT_WORKERS, torch.get_num_threads()) if threaded else 1
     if not 0 <= workers <= _MAX_WORKERS:
-        raise ValueError(f"workers must be from 0 to {_MAX_WORKERS}, got {workers!r}")
+        raise InputError(f"workers must be from 0 to {_MAX_WORKERS}, got {workers!r}")
     return fields.integer("batch_size", batch_size, 1_000_000), workers
+
+
+def default_workers() -> int:
+    """For training. Not torch's thread count, which torchrun sets to 1."""
+    cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(1, min(_MOST_DEFAULT_WORKERS, cores))
 
 
 def read_ahead(read: Callable[[Key], Batch], keys: Iterable[Key], workers: int) -> Iterator[Batch]:

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from gcdm_fast.data.labelled import LabelledImages
+from gcdm_fast.errors import InputError
 from gcdm_fast.files import StrPath
 
 NAMED_DATA_SETS = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "fashion-mnist": "FashionMNIST"}
@@ -60,6 +61,6 @@ def _open(name: str, root: Path, train: bool) -> Any:
         with redirect_stdout(sys.stderr):
             return read(root, train=train, download=True)
     except (OSError, RuntimeError, EOFError) as error:
-        raise ValueError(
+        raise InputError(
             f"{name} is not in {root}, and cannot be downloaded there: {error}"
         ) from error

@@ -9,6 +9,8 @@ from PIL import Image
 from torch import Tensor
 
 from gcdm_fast import fields
+from gcdm_fast.data.depth import values_behind
+from gcdm_fast.errors import InputError
 
 Box = tuple[float, float, float, float]  # Left, top, right, bottom.
 
@@ -25,6 +27,8 @@ class Preprocessing:
         crop_fraction: The crop's share of the resized image's side: 0.875 resizes to 256 for 224.
         interpolation: A Pillow filter's name, such as "bilinear" or "bicubic".
         resize: "cover" keeps the aspect ratio, and "squash" does not.
+        value_range: The values that are black and white in files of more than 8 bits. With None,
+            each such file has a range of its own.
     """
 
     image_size: tuple[int, int]
@@ -33,6 +37,7 @@ class Preprocessing:
     crop_fraction: float = 1.0
     interpolation: str = "bilinear"
     resize: str = "cover"
+    value_range: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         fields.assign(
@@ -44,9 +49,13 @@ class Preprocessing:
         fields.choice("interpolation", self.interpolation, _FILTERS)
         fields.choice("resize", self.resize, ("cover", "squash"))
         if len(self.std) != len(self.mean) or min(self.std) <= 0:
-            raise ValueError(f"std must be {len(self.mean)} positive numbers, got {self.std}")
+            raise InputError(f"std must be {len(self.mean)} positive numbers, got {self.std}")
         if not isinstance(self.crop_fraction, int | float) or not 0 < self.crop_fraction <= 1:
-            raise ValueError(f"crop_fraction must be in (0, 1], got {self.crop_fraction!r}")
+            raise InputError(f"crop_fraction must be in (0, 1], got {self.crop_fraction!r}")
+        if self.value_range is not None:
+            fields.assign(self, value_range=fields.numbers("value_range", self.value_range))
+            if len(self.value_range) != 2 or self.value_range[0] >= self.value_range[1]:
+                raise InputError(f"value_range must be (black, white), got {self.value_range}")
 
     @property
     def channels(self) -> int:
@@ -59,7 +68,9 @@ class Preprocessing:
     def pixels(self, image: Image.Image, box: Box | None = None) -> NDArray[np.uint8]:
         """Resize `box` of an image, or else its centre, to uint8 `[height, width, channels]`."""
         if self.channels not in (1, 3):
-            raise ValueError(f"image files give 1 or 3 channels, not the {self.channels} wanted")
+            raise InputError(f"image files give 1 or 3 channels, not the {self.channels} wanted")
+        if self.value_range and (deep := values_behind(image)):
+            image = deep.picture(self.value_range)
         mode = "L" if self.channels == 1 else "RGB"
         if image.mode != mode:
             image = image.convert(mode)
@@ -71,7 +82,9 @@ class Preprocessing:
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """Turn uint8 `[..., channels, height, width]` into float32, in the same memory layout."""
-        statistics = torch.tensor([self.mean, self.std]).to(pixels.device, non_blocking=True)
+        statistics = torch.tensor([self.mean, self.std], dtype=torch.float32, device="cpu").to(
+            pixels.device, non_blocking=True
+        )
         mean, std = statistics[..., None, None]
         return pixels.to(torch.float32, copy=True).div_(255).sub_(mean).div_(std)
 
@@ -98,5 +111,5 @@ class Preprocessing:
 
 def known(preprocessing: Preprocessing | None) -> Preprocessing:
     if preprocessing is None:
-        raise ValueError("the model's preprocessing is unknown; set model.preprocessing first")
+        raise InputError("the model's preprocessing is unknown; set model.preprocessing first")
     return preprocessing

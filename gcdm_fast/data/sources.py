@@ -3,20 +3,16 @@
 import difflib
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from gcdm_fast import fields
-from gcdm_fast.data.folders import (
-    ClassFolders,
-    find_classes,
-    find_test_folder,
-    find_training_folder,
-)
+from gcdm_fast.data.folders import ClassFolders, find_classes, is_number
 from gcdm_fast.data.labelled import LabelledImages, canonical
 from gcdm_fast.data.named import NAMED_DATA_SETS, NamedImages
 from gcdm_fast.data.split import SplitRecord
+from gcdm_fast.data.tree import Tree, read_tree, role_of
+from gcdm_fast.errors import InputError
 from gcdm_fast.files import StrPath
 
 
@@ -36,22 +32,61 @@ def open_test_set(
 ) -> LabelledImages:
     """Return the test images of `data`, labelled as `model` labels them.
 
-    Classes that its training left out are skipped; any other unknown class is an error.
+    Classes that its training left out are skipped; any other unknown class is an error. Of the
+    very folder that it was trained on, only the held-out images are returned.
     """
+    tree = _tree(data, root, model.class_names)
+    images = _labelled_as(model, data, root, tree and _test_folder(data, tree))
     record = SplitRecord.stored_in(model.metadata)
-    images = _open(data, root, False, model.class_names, record.skipped_classes if record else ())
-    if len(images.class_names) != model.num_classes:
-        kind = "class folders" if isinstance(images, ClassFolders) else "classes"
-        raise ValueError(
-            f"{images.source} has {len(images.class_names)} {kind}, but the checkpoint has "
-            f"{model.num_classes} classes and no names to match them by; list them with --classes"
-        )
-    if record and not has_test_set(data, root=root) and _holds(images, record):
+    if tree and tree.whole and record and record.is_source(images):
+        if unseen := record.unseen_in(images):
+            return _held_out_part(images, unseen)
         warnings.warn(
-            f"the model was trained on {images.source}, so it will score too well there",
+            f"the model was trained on all of {images.source}, so it will score too well there",
             stacklevel=2,
         )
     return images
+
+
+def open_calibration_set(
+    data: StrPath, model: Classifier, *, root: StrPath | None = None, all_images: bool = False
+) -> LabelledImages:
+    """Return images of `data` that `model` was not trained on, and that are not for testing.
+
+    They are those held out in its training, or else the validation split, or else a folder with no
+    splits. With `all_images` they are the validation split, or else the test split, or the folder.
+    """
+    record = SplitRecord.stored_in(model.metadata)
+    tree = _tree(data, root, model.class_names)
+    has_training_images = tree is None or tree.training or tree.whole
+    if record and model.class_names and has_training_images and not all_images:
+        images, _ = _open_classes(data, root, tree, model.class_names)
+        if named := record.named_in(images):
+            return without_trained(_held_out_part(images, named), model)
+        if record.is_source(images):
+            return without_trained(images, model)
+    folder = tree and (tree.validation or tree.whole)
+    if not all_images and (folder is None or role_of(folder.absolute()) in ("training", "test")):
+        lack = "lacks the images held out" if record else "has no recorded part that was held out"
+        raise InputError(
+            f"{data} {lack} in the model's training, and has no validation split. Give a folder "
+            "of other images, or pass `all_images` to use the test images"
+        )
+    folder = tree and (folder or _test_folder(data, tree))
+    return without_trained(_labelled_as(model, data, root, folder), model)
+
+
+def without_trained(images: LabelledImages, model: Classifier) -> LabelledImages:
+    """Leave out the images that the model's checkpoint records as trained on."""
+    record = SplitRecord.stored_in(model.metadata)
+    if record is None or not len(images):
+        return images
+    if not (unseen := record.unseen_in(images)):
+        raise InputError(
+            f"the model was trained on every image of {images.source}, or on a copy of it; "
+            "give other images"
+        )
+    return images.select(unseen)
 
 
 def open_validation_set(
@@ -60,7 +95,7 @@ def open_validation_set(
     """Return the images of `data` that were held out when `model` was trained on it."""
     record = SplitRecord.stored_in(model.metadata)
     if record is None or model.class_names is None:
-        raise ValueError(
+        raise InputError(
             "the checkpoint does not record a validation split: gcdm-fast did not train it"
         )
     images, _ = open_training_set(data, model.class_names, root=root)
@@ -71,67 +106,109 @@ def open_training_set(
     data: StrPath, classes: Sequence[str] | None = None, *, root: StrPath | None = None
 ) -> tuple[LabelledImages, tuple[str, ...]]:
     """Return the training images of `classes` (by default all), and the classes left out."""
+    tree = _tree(data, root, classes)
     if classes is None:
-        return _open(data, root, True, None, ()), ()
-    if _is_named(data, root):
-        present = list(NamedImages(str(data), root, train=False).class_names)
-    else:
-        present = find_classes(_folder(data, train=True))
-    wanted = dict.fromkeys(map(canonical, fields.names("classes", classes)))
-    if not wanted:
-        raise ValueError("the list of classes is empty")
-    known = set(present)
-    if absent := [name for name in wanted if name not in known]:
+        return _open(data, root, tree and _training_folder(data, tree), True), ()
+    if not fields.names("classes", classes):
+        raise InputError("the list of classes is empty")
+    return _open_classes(data, root, tree, classes, needs_all=True)
+
+
+def has_test_set(
+    data: StrPath, *, root: StrPath | None = None, classes: Sequence[str] | None = None
+) -> bool:
+    """Whether `data` keeps test images apart from its training images."""
+    tree = _tree(data, root, classes)
+    return tree is None or tree.for_testing is not None
+
+
+def _open_classes(
+    data: StrPath,
+    root: StrPath | None,
+    tree: Tree | None,
+    classes: Sequence[str],
+    needs_all: bool = False,
+) -> tuple[LabelledImages, tuple[str, ...]]:
+    """The training images of these classes, and the other classes."""
+    folder = tree and _training_folder(data, tree)
+    present = find_classes(folder) if folder else _open(data, root, None, False).class_names
+    wanted, known = dict.fromkeys(map(canonical, classes)), set(present)
+    absent = [name for name in wanted if name not in known]
+    if absent and (needs_all or len(absent) == len(wanted)):
         close = difflib.get_close_matches(absent[0], present, n=1)
-        raise ValueError(
+        raise InputError(
             f"{data} has no training images of the class {absent[0]!r}"
             + (f", nor of {len(absent) - 1} more" if absent[1:] else "")
             + (f"; did you mean {close[0]!r}?" if close else "")
         )
     skipped = tuple(name for name in present if name not in wanted)
-    return _open(data, root, True, classes, skipped), skipped
+    return _open(data, root, folder, True, classes, skipped), skipped
 
 
-def has_test_set(data: StrPath, *, root: StrPath | None = None) -> bool:
-    """Whether `data` keeps test images apart from its training images."""
-    return _is_named(data, root) or find_test_folder(data) != Path(data)
+def _labelled_as(
+    model: Classifier, data: StrPath, root: StrPath | None, folder: Path | None
+) -> LabelledImages:
+    record = SplitRecord.stored_in(model.metadata)
+    names = model.class_names
+    if folder and not names:
+        names = _by_number(find_classes(folder), model.num_classes)
+    images = _open(data, root, folder, False, names, record.skipped_classes if record else ())
+    if len(images.class_names) != model.num_classes:
+        raise InputError(
+            f"{images.source} has {len(images.class_names)} "
+            f"{'class folders' if folder else 'classes'}, but the checkpoint has "
+            f"{model.num_classes} classes and no names to match them by; list them in `classes`"
+        )
+    return images
 
 
-def _holds(images: LabelledImages, record: SplitRecord) -> bool:
-    with suppress(ValueError):
-        record.partition(images)
-        return True
-    return False
+def _by_number(folders: list[str], count: int) -> list[str] | None:
+    """Names for all the labels, if the folders are some of them, counted from 0."""
+    numbered = {int(name): name for name in folders if is_number(name)}
+    if len(numbered) < len(folders) or 0 not in numbered or max(numbered) >= count:
+        return None
+    return [numbered.get(label, str(label)) for label in range(count)]
+
+
+def _held_out_part(images: LabelledImages, indices: Sequence[int]) -> LabelledImages:
+    part = images.select(indices)
+    part.source = f"the held-out part of {images.source}"
+    return part
 
 
 def _open(
     data: StrPath,
     root: StrPath | None,
+    folder: Path | None,
     train: bool,
-    class_names: Sequence[str] | None,
-    skip: Collection[str],
+    class_names: Sequence[str] | None = None,
+    skip: Collection[str] = (),
 ) -> LabelledImages:
-    if _is_named(data, root):
+    if folder is None:
         return NamedImages(str(data), root, train=train, class_names=class_names, skip=skip)
-    return ClassFolders(_folder(data, train), class_names, skip)
+    return ClassFolders(folder, class_names, skip)
 
 
-def _is_named(data: StrPath, root: StrPath | None) -> bool:
-    """A folder wins over the data set of the same name, unless a root is given."""
-    if str(data) in NAMED_DATA_SETS:
-        return root is not None or not Path(data).is_dir()
+def _tree(data: StrPath, root: StrPath | None, classes: Sequence[str] | None) -> Tree | None:
+    """None for a named data set. A folder wins over that of its name, unless a root is given."""
+    if str(data) in NAMED_DATA_SETS and (root is not None or not Path(data).is_dir()):
+        return None
     names = ", ".join(NAMED_DATA_SETS)
     if root is not None:
-        raise ValueError(f"a root goes with a named data set ({names}), but {data} is not one")
+        raise InputError(f"a root goes with a named data set ({names}), but {data} is not one")
     if not Path(data).exists():
-        raise ValueError(f"{data}: No such file or directory, nor a named data set ({names})")
-    return False
+        raise InputError(f"{data}: No such file or directory, nor a named data set ({names})")
+    return read_tree(data, classes)
 
 
-def _folder(data: StrPath, train: bool) -> Path:
-    training, test = find_training_folder(data), find_test_folder(data)
-    wanted, other = (training, test) if train else (test, training)
-    if wanted == Path(data) != other:  # The other split would be taken for a class.
-        missing = "train" if train else "test or val"
-        raise ValueError(f"{data} has a {other.name} folder, but no {missing} folder of classes")
-    return wanted
+def _training_folder(data: StrPath, tree: Tree) -> Path:
+    return tree.whole or tree.training or _lacks(data, tree, "train")
+
+
+def _test_folder(data: StrPath, tree: Tree) -> Path:
+    return tree.whole or tree.for_testing or _lacks(data, tree, "test or val")
+
+
+def _lacks(data: StrPath, tree: Tree, missing: str) -> NoReturn:
+    present = next(folder for folder in tree if folder)
+    raise InputError(f"{data} has a {present.name} folder, but no {missing} folder of classes")

@@ -28,3 +28,10 @@ def write_fashion_mnist(root, per_class=3):
             header = np.array([0x800 + values.ndim, *values.shape], ">i4")
             (raw / f"{split}-{kind}-ubyte").write_bytes(header.tobytes() + values.tobytes())
     return root
+
+
+def touch(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+    return root

@@ -2,14 +2,8 @@ import unicodedata
 
 import pytest
 
-from gcdm_fast.data import ClassFolders, find_test_folder, read_class_names
-
-
-def touch(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).touch()
-    return root
+from gcdm_fast.data import ClassFolders, find_images, find_test_folder, read_class_names
+from tests.data.helpers import touch
 
 
 def test_junk_is_neither_an_image_nor_a_class(tmp_path):
@@ -60,3 +54,24 @@ def test_the_test_folder_is_found(tmp_path, files, expected):
 def test_a_class_list_from_windows(tmp_path):
     (tmp_path / "classes.txt").write_bytes("b\r\n\r\ncafé au lait \r\n".encode("utf-8-sig"))
     assert read_class_names(tmp_path / "classes.txt") == ("b", "café au lait")
+
+
+@pytest.mark.parametrize("target", ["..", "../..", "../bee", "../bee/deep", "link", "."])
+@pytest.mark.parametrize("place", ["data/ant/link", "data/link"])
+def test_no_link_gives_an_image_a_second_label(tmp_path, target, place):
+    touch(tmp_path, "data/ant/1.png", "data/bee/deep/2.png", "other.png")
+    (tmp_path / place).symlink_to(target if "ant" in place else target.removeprefix("../"))
+    dataset = ClassFolders(tmp_path / "data")
+    assert [dataset.name(i) for i in range(len(dataset))] == ["ant/1.png", "bee/deep/2.png"]
+    assert len(list(find_images(tmp_path / "data"))) == 2
+
+
+def test_numbers_are_classes_in_the_order_of_their_values(tmp_path):
+    touch(tmp_path, "10/a.png", "9/a.png", "100/a.png")
+    assert ClassFolders(tmp_path).class_names == ("9", "10", "100")
+
+
+def test_pictures_that_cannot_be_read_are_counted(tmp_path):
+    touch(tmp_path, "ant/1.HEIC", "ant/2.jp2", "ant/3.CR2", "bee/4.dcm", "bee/5.txt")
+    with pytest.warns(UserWarning, match=r"left out 2 pictures .* such as .*3\.CR2"):
+        assert len(ClassFolders(tmp_path)) == 2

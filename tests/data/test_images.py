@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
@@ -31,6 +33,7 @@ def palette_image():
         ("deep clear.png", Image.new("I;16", (2, 2), 300), {"transparency": 300}, WHITE),
         ("float.tif", Image.new("F", (2, 2), 0.2), {}, (51, 51, 51)),
         ("bad exif.png", Image.new("L", (2, 2), 9), {"exif": b"not a TIFF header"}, (9, 9, 9)),
+        ("wavelets.jp2", Image.new("RGB", (2, 2), (1, 2, 3)), {}, (1, 2, 3)),
         ("png.JPEG", Image.new("RGB", (2, 2), (1, 2, 3)), {"format": "PNG"}, (1, 2, 3)),
     ],
 )
@@ -70,3 +73,8 @@ def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
     (tmp_path / "huge.pgm").write_text(f"P5 {side} {side} 255\n")
     with pytest.raises(ValueError, match=r"huge\.pgm: it has more than 80,000,000 pixels"):
         read_image(tmp_path / "huge.pgm")
+
+
+def test_heic_is_read():
+    read = read_image(Path(__file__).parent / "orange.heic")
+    np.testing.assert_allclose(read.getpixel((0, 0)), (255, 165, 0), atol=3)

@@ -1,6 +1,7 @@
 import json
 import shutil
 from dataclasses import asdict
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +13,7 @@ from gcdm_fast.data import (
     SplitRecord,
     has_test_set,
     hold_out,
+    open_calibration_set,
     open_test_set,
     open_training_set,
     open_validation_set,
@@ -19,9 +21,10 @@ from gcdm_fast.data import (
 from tests.data.helpers import noise_image, write_classes, write_fashion_mnist
 
 
-def trained_on(data, classes=None, root=None):
+def trained_on(data, classes=None, root=None, format_version=2):
     images, skipped = open_training_set(data, classes, root=root)
-    record = SplitRecord.of(hold_out(images, 0.4)[1], skipped)
+    training, validation = hold_out(images, 0.4)
+    record = SplitRecord.of(validation, skipped, training if format_version > 1 else None)
     names = images.class_names
     metadata = json.loads(json.dumps({"split": asdict(record)}))
     return SimpleNamespace(num_classes=len(names), class_names=names, metadata=metadata)
@@ -30,7 +33,7 @@ def trained_on(data, classes=None, root=None):
 @pytest.fixture
 def data(tmp_path):
     write_classes(tmp_path / "data/train", {"ant": 5, "[red]": 5, "émeu": 5})
-    write_classes(tmp_path / "data/val", {"ant": 1, "[red]": 2, "émeu": 3})
+    write_classes(tmp_path / "data/val", {"ant": 1, "[red]": 2, "émeu": 3}, side=12)
     return tmp_path / "data"
 
 
@@ -112,9 +115,51 @@ def test_mistakes_are_named(data):
         open_training_set(data)
 
 
-def test_scoring_the_training_images_gives_a_warning(data, recwarn):
-    model = trained_on(data / "train")
-    open_test_set(data / "val", model)
-    assert not recwarn
-    with pytest.warns(UserWarning, match="was trained on"):
-        open_test_set(data / "train", model)
+def names_of(images):
+    return [images.name(index) for index in range(len(images))]
+
+
+@pytest.mark.parametrize("format_version", [1, 2])
+def test_of_the_training_folder_only_the_held_out_images_are_scored(data, format_version):
+    model = trained_on(data / "train", format_version=format_version)
+    assert len(open_test_set(data / "val", model)) == 6
+    assert names_of(open_test_set(data / "train", model)) == model.metadata["split"]["validation"]
+
+
+@pytest.mark.parametrize("format_version", [1, 2])
+@pytest.mark.parametrize("all_images", [False, True])
+def test_calibration_never_gets_a_training_image(data, format_version, all_images):
+    folder = data / "train"
+    model = trained_on(folder, format_version=format_version)
+    held_out = model.metadata["split"]["validation"]
+    trained = sorted(set(names_of(open_training_set(folder)[0])) - set(held_out))
+    noise_image(16, 16, seed=98).save(folder / trained[0])
+    noise_image(16, 16, seed=99).save(folder / held_out[0])
+    (folder / held_out[-1]).unlink()
+    assert names_of(open_calibration_set(folder, model, all_images=all_images)) == held_out[:-1]
+
+
+def test_training_images_are_known_under_any_name(data):
+    model = trained_on(data)
+    held_out = [(data / "train" / n).read_bytes() for n in model.metadata["split"]["validation"]]
+    for file in list(data.glob("train/*/*.png")):
+        file.rename(file.with_stem(f"renamed {file.stem}"))
+    found = open_calibration_set(data, model)
+    assert [Path(path).read_bytes() for path in found.paths] == held_out
+
+
+def test_with_no_record_the_test_set_is_used_only_when_asked(data):
+    model = SimpleNamespace(num_classes=3, class_names=None, metadata={})
+    assert open_calibration_set(data, model).root == data / "val"
+    (data / "val").rename(data / "test")
+    for given in (data, data / "test"):
+        with pytest.raises(ValueError, match="pass `all_images` to use the test images"):
+            open_calibration_set(given, model)
+        assert open_calibration_set(given, model, all_images=True).root == data / "test"
+
+
+@pytest.mark.parametrize("numbers", [range(12), [0, 2, 10]])
+def test_numbered_folders_are_the_labels_of_a_model_without_names(tmp_path, numbers):
+    write_classes(tmp_path, {str(number): 1 for number in numbers})
+    images = open_test_set(tmp_path, SimpleNamespace(num_classes=12, class_names=None, metadata={}))
+    assert images.labels == [int(Path(path).parent.name) for path in images.paths]
