@@ -11,6 +11,7 @@ from torch import Tensor
 from gcdm_fast.analysis.chunks import Logits, Samples, Validation
 from gcdm_fast.analysis.intervals import Difference, Hits, accuracy_by_exit, differences_by_exit
 from gcdm_fast.analysis.rules import FITTERS, Rule, make_rule, outcomes_of
+from gcdm_fast.errors import InputError
 from gcdm_fast.inference.curve import Fold, halves, sweep
 from gcdm_fast.inference.outcomes import Outcomes
 from gcdm_fast.ops.decision import Score
@@ -130,7 +131,7 @@ def accuracy_at(curve: Sequence[CurvePoint], macs: float) -> float | None:
 
 def check_costs(exits: int, macs: Sequence[float] | None, seconds: Sequence[float] | None) -> None:
     if macs is None and seconds is not None:
-        raise ValueError("seconds need macs to go with them")
+        raise InputError("seconds need macs to go with them")
     for name, costs in {"macs": macs, "seconds": seconds}.items():
         if costs is not None and (len(costs) != exits or not all(0 <= c < math.inf for c in costs)):
-            raise ValueError(f"{name} must be {exits} costs, one for each exit; got {list(costs)}")
+            raise InputError(f"{name} must be {exits} costs, one for each exit; got {list(costs)}")

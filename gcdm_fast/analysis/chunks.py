@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gcdm_fast.errors import InputError
 from gcdm_fast.inference.outcomes import checked_labels
 from gcdm_fast.ops.logits import Exits, checked_exits, first_of, shape_of, stacked
 
@@ -52,7 +53,7 @@ class Samples:
     def companion(self, name: str, other: "Samples") -> "Samples":
         """`other`, once it is known to have the exits and classes of these samples."""
         if (other.exits, other.classes) != (self.exits, self.classes):
-            raise ValueError(
+            raise InputError(
                 f"{name} has {other.exits} exits and {other.classes} classes, "
                 f"but the logits have {self.exits} and {self.classes}"
             )
@@ -62,7 +63,7 @@ class Samples:
         if validation is None:
             return None
         if not isinstance(validation, Sequence) or len(validation) != 2:
-            raise ValueError("validation must be a pair: (logits, labels)")
+            raise InputError("validation must be a pair: (logits, labels)")
         return self.companion("validation", Samples.of(*validation))
 
     @torch.no_grad()
@@ -95,5 +96,5 @@ def at_labels(values: Tensor, labels: Tensor) -> Tensor:
 def _checked_logits(logits: Logits) -> Exits:
     exits = checked_exits(logits)
     if not shape_of(exits)[1]:
-        raise ValueError("the logits hold no samples")
+        raise InputError("the logits hold no samples")
     return exits

@@ -15,6 +15,7 @@ from gcdm_fast.analysis.diversity import Diversity, exit_diversity
 from gcdm_fast.analysis.intervals import Difference, Hits, accuracy_by_exit, differences_by_exit
 from gcdm_fast.analysis.rules import RULES
 from gcdm_fast.analysis.uncertainty import Quality, uncertainty_quality
+from gcdm_fast.errors import InputError
 from gcdm_fast.ops.decision import Score
 
 
@@ -89,7 +90,7 @@ def analyse(
     check_costs(test.exits, macs, seconds)
     names = None if class_names is None else list(fields.names("class_names", class_names))
     if names is not None and len(names) != test.classes:
-        raise ValueError(f"got {len(names)} class names for {test.classes} classes")
+        raise InputError(f"got {len(names)} class names for {test.classes} classes")
     wanted = [fields.choice("each of rules", name, RULES) for name in fields.names("rules", rules)]
     uncertainty = uncertainty_quality(test.logits, test.labels, ood_logits)
     results: dict[str, RuleResult] = {}

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gcdm_fast.analysis.extra import require
+from gcdm_fast.errors import InputError
 from gcdm_fast.inference.folding import frozen_copy
 from gcdm_fast.models import MultiExitModel
 from gcdm_fast.models.attached import AttachedConfig
@@ -61,7 +62,7 @@ def explain(model: MultiExitModel, image: Tensor, target: int | str | None = Non
     """
     require("Grad-CAM", "captum")
     if not isinstance(image, Tensor) or image.ndim != 3:
-        raise ValueError(
+        raise InputError(
             "image must be one [channels, height, width], as model.preprocessing gives"
         )
     with torch.inference_mode(False), torch.enable_grad():
@@ -70,7 +71,7 @@ def explain(model: MultiExitModel, image: Tensor, target: int | str | None = Non
         images = image.detach().to(next(network.parameters()))[None].clone().requires_grad_()
         scores = network(images)[0]
         if not scores.softmax(-1).isfinite().all():
-            raise ValueError("the model's logits for this image are not finite")
+            raise InputError("the model's logits for this image are not finite")
         labels = scores.argmax(-1).tolist()
         if target is not None:
             labels = [_label_of(model, target)] * len(labels)
@@ -107,7 +108,7 @@ class _Tap(nn.Module):
         if values.ndim == 4:
             return values.movedim(-1, 1) if self.channels_last else values
         if values.ndim != 3:
-            raise ValueError(
+            raise InputError(
                 f"Grad-CAM needs a feature map or tokens, but an exit reads {list(values.shape)}"
             )
         # Patches lie on a grid of the image's shape, after any class tokens.
@@ -162,7 +163,7 @@ def _label_of(model: MultiExitModel, target: int | str) -> int:
     if model.class_names and target in model.class_names:
         return model.class_names.index(str(target))
     if not str(target).isdecimal() or int(target) >= model.num_classes:
-        raise ValueError(
+        raise InputError(
             f"{target!r} is not a class name of the model, "
             f"nor a label from 0 to {model.num_classes - 1}"
         )

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from gcdm_fast.errors import InputError
+
 Hits = NDArray[np.bool_]
 CONFIDENCE = 0.95
 
@@ -35,9 +37,9 @@ def paired_difference(
     """
     ours, theirs = checked_hits("hits", hits), checked_hits("baseline_hits", baseline_hits)
     if len(ours) != len(theirs):
-        raise ValueError(f"the hits must be of the same images, got {len(ours)} and {len(theirs)}")
+        raise InputError(f"the hits must be of the same images, got {len(ours)} and {len(theirs)}")
     if not 0 < confidence < 1:
-        raise ValueError(f"confidence must be between 0 and 1, got {confidence}")
+        raise InputError(f"confidence must be between 0 and 1, got {confidence}")
     won, lost = int(np.count_nonzero(ours & ~theirs)), int(np.count_nonzero(theirs & ~ours))
     observed = (won - lost) / len(ours)
     # One more win and one more loss keep the interval honest when few images differ.
@@ -71,7 +73,7 @@ def as_array(values: ArrayLike | Tensor) -> np.ndarray:
 def checked_hits(name: str, hits: ArrayLike | Tensor) -> Hits:
     values = as_array(hits)
     if values.ndim != 1 or not len(values):
-        raise ValueError(f"{name} must have one entry for each image, got {list(values.shape)}")
+        raise InputError(f"{name} must have one entry for each image, got {list(values.shape)}")
     if values.dtype != bool and not np.isin(values, (0, 1)).all():
-        raise ValueError(f"{name} must be booleans, such as `predicted == labels`")
+        raise InputError(f"{name} must be booleans, such as `predicted == labels`")
     return values.astype(bool, copy=False)

@@ -10,6 +10,7 @@ from torch import Tensor
 from gcdm_fast.analysis.complete import Analysis, analyse
 from gcdm_fast.analysis.sources import Sources
 from gcdm_fast.data import ImageLoader, LabelledImages
+from gcdm_fast.errors import InputError
 from gcdm_fast.inference import EarlyExit
 from gcdm_fast.inference.outcomes import Loader, labelled_logits
 from gcdm_fast.inference.runtimes import Runtimes
@@ -72,7 +73,7 @@ def time_exits(engine: EarlyExit, images: Tensor) -> list[float]:
         return (time.perf_counter() - start) / len(images)
 
     if not len(images):
-        raise ValueError("timing needs at least one image")
+        raise InputError("timing needs at least one image")
     rounds = [list(map(run, range(engine.model.num_exits))) for _ in range(1 + _TIMING_ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gcdm_fast import fields
 from gcdm_fast.analysis.intervals import Hits, as_array, checked_hits
+from gcdm_fast.errors import InputError
 
 _COVERAGE_POINTS = 50
 _MOST_BINS = 10_000
@@ -42,7 +43,7 @@ def calibration(
     values, right = _paired("probability", probability, hits)
     values = np.where(np.isneginf(values), 0, values)
     if values.min() < 0 or values.max() > 1:
-        raise ValueError(f"probability must be from 0 to 1, got {values.min()} to {values.max()}")
+        raise InputError(f"probability must be from 0 to 1, got {values.min()} to {values.max()}")
     bins = fields.integer("bins", bins, _MOST_BINS)
     _, group, images = np.unique(
         np.ceil(values * bins).clip(min=1), return_inverse=True, return_counts=True
@@ -78,7 +79,7 @@ def auroc(higher: ArrayLike | Tensor, lower: ArrayLike | Tensor) -> float | None
 def _ranked(name: str, confidence: ArrayLike | Tensor) -> NDArray[np.float64]:
     values = as_array(confidence).astype(np.float64)
     if values.ndim != 1:
-        raise ValueError(f"{name} must have one number for each image, got {list(values.shape)}")
+        raise InputError(f"{name} must have one number for each image, got {list(values.shape)}")
     return np.where(np.isnan(values), -np.inf, values)
 
 
@@ -87,5 +88,5 @@ def _paired(
 ) -> tuple[NDArray[np.float64], Hits]:
     values, right = _ranked(name, confidence), checked_hits("hits", hits)
     if len(values) != len(right):
-        raise ValueError(f"{name} has {len(values)} images, but hits has {len(right)}")
+        raise InputError(f"{name} has {len(values)} images, but hits has {len(right)}")
     return values, right

@@ -15,6 +15,7 @@ from gcdm_fast.analysis.complete import Analysis
 from gcdm_fast.analysis.drawing import legible, shortened, styled
 from gcdm_fast.analysis.rules import RULE_TITLES, RULES
 from gcdm_fast.analysis.uncertainty import SIGNALS
+from gcdm_fast.errors import InputError
 
 Cost = Literal["macs", "seconds"]
 
@@ -189,6 +190,6 @@ def _curve(analysis: Analysis, rule: str, cost: Cost) -> NDArray[np.float64]:
     """Two rows: the costs, rising, and the accuracies."""
     curve = analysis.rules[rule].curve
     if curve is None or getattr(analysis, cost) is None:
-        raise ValueError(f"this curve needs an analysis that was given {cost}")
+        raise InputError(f"this curve needs an analysis that was given {cost}")
     scale = _COSTS[cost][0]
     return np.array(sorted((scale * getattr(point, cost), point.accuracy) for point in curve)).T

@@ -14,6 +14,7 @@ from gcdm_fast.analysis.measuring import Progress, analyse_model
 from gcdm_fast.analysis.results import Report, compare
 from gcdm_fast.analysis.sources import Sources, open_unlabelled
 from gcdm_fast.data import NAMED_DATA_SETS
+from gcdm_fast.errors import InputError
 from gcdm_fast.files import StrPath, check_writable, write_atomically
 from gcdm_fast.inference.outcomes import Loader
 from gcdm_fast.models import MultiExitModel, load_model
@@ -57,7 +58,7 @@ def write_report(
     if not isinstance(checkpoints, Mapping):
         checkpoints = name_checkpoints(checkpoints)
     if not checkpoints:
-        raise ValueError("a report needs at least one checkpoint")
+        raise InputError("a report needs at least one checkpoint")
     device = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
     # Everything is opened first, so that a mistake does not wait for the models before it.
     models = {
@@ -71,8 +72,8 @@ def write_report(
     for name, model in models.items():
         try:
             sources[name] = Sources.open(model, data, validation, unknown, data_root)
-        except ValueError as error:
-            raise ValueError(f"for {name}: {error}") from error
+        except InputError as error:
+            raise InputError(f"for {name}: {error}") from error
     Path(out).mkdir(parents=True, exist_ok=True)
 
     def named_progress(name: str, step: str, batches: Loader) -> Loader:
@@ -95,7 +96,7 @@ def save_report(report: Report, out: StrPath, *, overwrite: bool = False) -> Non
     folder = Path(out)
     _check_output(folder, overwrite)
     if not report.models:
-        raise ValueError("a report needs at least one model")
+        raise InputError("a report needs at least one model")
     from gcdm_fast.analysis.page import render_page
 
     page = render_page(report)
@@ -114,7 +115,7 @@ def name_checkpoints(paths: StrPath | Sequence[StrPath]) -> dict[str, Path]:
     parts = [Path(os.path.normpath(file.absolute())).parts for file in files]
     for index, file in enumerate(files):
         if parts[index] in parts[:index]:
-            raise ValueError(f"the checkpoint {file} is given twice")
+            raise InputError(f"the checkpoint {file} is given twice")
     for end, others in ((0, slice(1, None)), (-1, slice(-1))):
         while min(map(len, parts)) > 1 and len({one[end] for one in parts}) == 1:
             parts = [one[others] for one in parts]

@@ -10,6 +10,7 @@ from gcdm_fast import fields
 from gcdm_fast.analysis.chunks import Logits, Samples, Validation, at_labels
 from gcdm_fast.analysis.mlp import MlpMixture
 from gcdm_fast.analysis.products import PRODUCTS, product_steps
+from gcdm_fast.errors import InputError
 from gcdm_fast.inference.outcomes import Outcomes, decide_alone
 from gcdm_fast.inference.thresholds import ALWAYS
 from gcdm_fast.ops import decide
@@ -93,7 +94,7 @@ def make_rule(rule: str | Rule, validation: Samples | None, score: Score) -> Rul
         return rule
     if fields.choice("rule", rule, RULES) in FITTERS:
         if validation is None:
-            raise ValueError(f"the rule {rule} is fitted, so it needs validation=(logits, labels)")
+            raise InputError(f"the rule {rule} is fitted, so it needs validation=(logits, labels)")
         return FITTERS[rule](validation)
     fixed: dict[str, Rule] = {
         "plain": partial(decide_alone, score=score),
@@ -124,7 +125,7 @@ def answers_of(samples: Samples, rule: Rule) -> list[Tensor]:
     def answer(logits: Tensor, labels: Tensor) -> Sequence[Tensor]:
         answers = rule(logits)[:2]
         if [field.shape for field in answers] != [logits.shape[:2]] * 2:
-            raise ValueError("a rule must return labels and confidences, each [exits, batch]")
+            raise InputError("a rule must return labels and confidences, each [exits, batch]")
         return answers
 
     return samples.map(answer)

@@ -1,5 +1,6 @@
 """The images that a report runs a model on."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,8 +15,10 @@ from gcdm_fast.data import (
     open_test_set,
     open_validation_set,
 )
-from gcdm_fast.data.folders import find_validation_folder
 from gcdm_fast.data.named import NamedImages
+from gcdm_fast.data.sources import without_trained
+from gcdm_fast.data.tree import read_tree
+from gcdm_fast.errors import InputError
 from gcdm_fast.files import StrPath
 from gcdm_fast.models import MultiExitModel
 
@@ -66,9 +69,11 @@ class Sources:
 def open_unlabelled(data: StrPath, root: StrPath | None) -> LabelledImages:
     """A named data set's test images, or those at any depth in a folder or in its test split."""
     if Path(data).is_dir():
-        return _AnyImages(find_test_folder(data))
+        with suppress(InputError):  # Without labels, it matters little which folders are splits.
+            data = find_test_folder(data)
+        return _AnyImages(Path(data))
     if str(data) not in NAMED_DATA_SETS:
-        raise ValueError(f"{data} is neither a folder nor one of {', '.join(NAMED_DATA_SETS)}")
+        raise InputError(f"{data} is neither a folder nor one of {', '.join(NAMED_DATA_SETS)}")
     return NamedImages(str(data), root, train=False)
 
 
@@ -81,7 +86,7 @@ class _AnyImages(ClassFolders):
         self._items = list(find_images(root))
         self.labels = [0] * len(self._items)
         if not self._items:
-            raise ValueError(f"the folder {root} holds no images")
+            raise InputError(f"the folder {root} holds no images")
 
 
 def _validation_images(
@@ -98,22 +103,24 @@ def _validation_images(
 
     if given is not None:
         if not Path(given).is_dir():
-            raise ValueError(f"the validation images must be in a folder, but {given} is not one")
-        folder = find_validation_folder(given)
-        if is_test(find_test_folder(folder)):
-            raise ValueError(f"{given} gives the test images, so it cannot serve for validation")
-        images = open_test_set(folder, model)
+            raise InputError(f"the validation images must be in a folder, but {given} is not one")
+        tree = read_tree(given, model.class_names)
+        folder = tree.validation or tree.test or tree.whole or Path(given)
+        if is_test(folder):
+            raise InputError(f"{given} gives the test images, so it cannot serve for validation")
+        images = without_trained(open_test_set(folder, model), model)
         return images, images.source
     lack = "the checkpoint records no validation split"
     if SplitRecord.stored_in(model.metadata):
         lack = "the data has no training images to take the recorded validation split from"
-        if has_test_set(data, root=root):
+        if has_test_set(data, root=root, classes=model.class_names):
             try:
-                return open_validation_set(data, model, root=root), "the split held out in training"
-            except ValueError as error:
+                images = without_trained(open_validation_set(data, model, root=root), model)
+                return images, "the split held out in training"
+            except InputError as error:
                 lack = f"the recorded validation split cannot be used ({error})"
     if isinstance(test, ClassFolders):
-        folder = find_validation_folder(data)
-        if folder != Path(data) and not is_test(folder):
-            return open_test_set(folder, model), str(folder)
+        split = read_tree(data, model.class_names).validation
+        if split and not is_test(split):
+            return without_trained(open_test_set(split, model), model), str(split)
     return None, f"each half of the test images serves for the other, since {lack}"

@@ -1,23 +1,26 @@
 """Sets exit thresholds on held-out images."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
 from gcdm_fast import fields
+from gcdm_fast.data import ImageLoader
+from gcdm_fast.data.sources import without_trained
+from gcdm_fast.errors import InputError
 from gcdm_fast.inference.guarantee import within_accuracy_drop
+from gcdm_fast.inference.label_check import label_problem
 from gcdm_fast.inference.outcomes import Loader, Outcomes, labelled_logits
 from gcdm_fast.inference.policy import Calibration, ExitPolicy, fingerprint
 from gcdm_fast.inference.runtimes import Runtimes
 from gcdm_fast.inference.thresholds import FAMILIES, within_budget
 from gcdm_fast.models import MultiExitModel, count_macs
+from gcdm_fast.ops import decide
 from gcdm_fast.ops.decision import SCORES, Score
 
 Method = Literal["geometric", "search"]
-
-# Of the images, when the rest must test an accuracy drop. Shares need far fewer than a search.
-_FITTING_SHARE = {"geometric": 0.15, "search": 0.5}
 
 
 def calibrate(
@@ -43,8 +46,14 @@ def calibrate(
     macs = count_macs(model)
     _check_request(macs, budget, max_accuracy_drop, confidence, method)
     fields.choice("score", score, SCORES)
-    batches = labelled_logits(runtimes, loader)
-    outcomes = Outcomes.join([Outcomes.from_logits(*batch, score) for batch in batches])
+    sizes: set[tuple[int, int]] = set()
+    parts, labels, answers = [], [], []
+    for logits, truth in labelled_logits(runtimes, _noting_sizes(_unseen(loader, model), sizes)):
+        decision = decide(logits, score)
+        parts.append(Outcomes.from_answers(decision.label, decision.confidence, truth))
+        labels.append(truth.cpu().numpy())
+        answers.append(decision.label[-1].cpu().numpy())
+    outcomes = Outcomes.join(parts)
     thresholds = choose_thresholds(
         outcomes,
         macs,
@@ -54,6 +63,12 @@ def calibrate(
         method=method,
     )
     exits = outcomes.exits(thresholds)
+    if problem := label_problem(np.concatenate(labels), np.concatenate(answers)):
+        # Geometric shares for a budget are set without the labels, and so is leaving at the end.
+        if (budget is None or method == "search") and exits.min() < model.num_exits - 1:
+            raise InputError(problem)
+        warnings.warn(problem, stacklevel=2)
+    heights, widths = zip(*sizes, strict=True)
     calibration = Calibration(
         method=method,
         images=len(outcomes),
@@ -66,7 +81,12 @@ def calibrate(
         exit_shares=tuple(np.bincount(exits, minlength=len(macs)) / len(outcomes)),
     )
     return ExitPolicy(
-        thresholds=tuple(thresholds), score=score, model=fingerprint(model), calibration=calibration
+        thresholds=tuple(thresholds),
+        score=score,
+        model=fingerprint(model),
+        preprocessing=model.preprocessing,
+        image_sizes=((min(heights), min(widths)), (max(heights), max(widths))),
+        calibration=calibration,
     )
 
 
@@ -82,13 +102,29 @@ def choose_thresholds(
     """`calibrate`, for outcomes that are already at hand."""
     _check_request(macs, budget, max_accuracy_drop, confidence, method)
     if spoiled := np.count_nonzero(np.isnan(outcomes.confidence[-1])):
-        raise ValueError(f"the logits of {spoiled} of the {len(outcomes)} images are not finite")
+        raise InputError(f"the logits of {spoiled} of the {len(outcomes)} images are not finite")
     costs = np.divide(macs, macs[-1])
     if max_accuracy_drop is not None:
         return within_accuracy_drop(
-            FAMILIES[method], _FITTING_SHARE[method], outcomes, costs, max_accuracy_drop, confidence
+            FAMILIES[method], outcomes, costs, max_accuracy_drop, confidence
         )
     return within_budget(FAMILIES[method], outcomes, costs, budget or 0)
+
+
+def _unseen(loader: Loader, model: MultiExitModel) -> Loader:
+    if not isinstance(loader, ImageLoader):
+        return loader
+    images = without_trained(loader.dataset, model)
+    if len(images) == len(loader.dataset):
+        return loader
+    options = {name: getattr(loader, name) for name in ("batch_size", "workers", "device")}
+    return ImageLoader(images, loader.preprocessing, **options)
+
+
+def _noting_sizes(loader: Loader, sizes: set[tuple[int, int]]) -> Loader:
+    for images, labels in loader:
+        yield images, labels
+        sizes.add((images.shape[-2], images.shape[-1]))
 
 
 def _check_request(
@@ -96,15 +132,15 @@ def _check_request(
 ) -> None:
     fields.choice("method", method, FAMILIES)
     if (budget is None) == (drop is None):
-        raise ValueError("give either a budget or a max_accuracy_drop")
+        raise InputError("give either a budget or a max_accuracy_drop")
     if budget is not None and not 0 < budget <= 1:
-        raise ValueError(f"budget is a share of the MACs, above 0 and at most 1; got {budget}")
+        raise InputError(f"budget is a share of the MACs, above 0 and at most 1; got {budget}")
     if budget is not None and budget < macs[0] / macs[-1]:
-        raise ValueError(
+        raise InputError(
             f"a budget of {budget} is below the first exit's cost, "
             f"{macs[0] / macs[-1]:.4f} of the full model's MACs"
         )
     if drop is not None and not 0 <= drop < 1:
-        raise ValueError(f"max_accuracy_drop is a fraction, such as 0.005; got {drop}")
+        raise InputError(f"max_accuracy_drop is a fraction, such as 0.005; got {drop}")
     if not 0.5 <= confidence < 1:
-        raise ValueError(f"confidence must be at least 0.5 and below 1, got {confidence}")
+        raise InputError(f"confidence must be at least 0.5 and below 1, got {confidence}")

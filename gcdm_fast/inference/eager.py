@@ -4,16 +4,20 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from gcdm_fast.errors import InputError
 from gcdm_fast.inference.cuda_graphs import GraphedStages
 from gcdm_fast.inference.folding import inference_copy
 from gcdm_fast.inference.runtime import AlwaysProfiled, Prediction, Profile, StageCall
 from gcdm_fast.models import MultiExitModel
+from gcdm_fast.models.copying import copy_module, has_forward_hook
 from gcdm_fast.models.staged import Features
 from gcdm_fast.ops import decide_step
+from gcdm_fast.ops.logits import checked_exits, stacked
 
 
 class TorchRuntime(AlwaysProfiled):
@@ -25,12 +29,19 @@ class TorchRuntime(AlwaysProfiled):
         self.model = inference_copy(model).to(dtype)
         self._dtype = dtype
         self._stages: list[StageCall] = list(self.model.stages)
-        self.graphs = GraphedStages(self._stages) if next(model.parameters()).is_cuda else None
+        # A replay would not call a hook.
+        replays = next(model.parameters()).is_cuda and not any(
+            map(has_forward_hook, model.modules())
+        )
+        self.graphs = GraphedStages(self._stages) if replays else None
 
     def logits(self, images: Tensor) -> Tensor:
-        with _plain_inference(images):
+        with plain_inference(images):
             logits: Tensor = self.model(images.to(self._dtype))
         return logits.float()
+
+    def _first_features(self, images: Tensor) -> Features:
+        return (images.detach().to(self._dtype),)
 
     def _run(
         self, images: Tensor, thresholds: Sequence[float], softmax_score: bool
@@ -58,10 +69,10 @@ class TorchRuntime(AlwaysProfiled):
     ) -> Iterator[Prediction]:
         result = Prediction.empty(images)
         running = torch.arange(len(images), device=images.device)
-        features: Features = (images.detach().to(self._dtype),)
+        features = self._first_features(images)
         fused = None
         for index, stage in enumerate(stages[: len(thresholds) + 1]):
-            with _plain_inference(images):
+            with plain_inference(images):
                 features, logits = stage(features)
                 profile.images_by_stage[index] += len(running)
                 start = time.perf_counter()
@@ -83,8 +94,37 @@ class TorchRuntime(AlwaysProfiled):
                 return
 
 
+class WholeModelRuntime(TorchRuntime):
+    """Calls the model itself, and then picks each image's exit. It skips nothing."""
+
+    name = "whole"
+
+    def __init__(self, model: MultiExitModel, dtype: torch.dtype) -> None:
+        self.model, self.graphs = copy_module(model).to(dtype), None
+        self._stages = [partial(_pick_exit, index) for index in range(model.num_exits)]
+
+    def logits(self, images: Tensor) -> Tensor:
+        with plain_inference(images):
+            logits = stacked(checked_exits(self.model(images)))
+        expected = [self.model.num_exits, len(images), self.model.num_classes]
+        if [*logits.shape] != expected:
+            raise InputError(f"the model must give logits {expected}, but gave {[*logits.shape]}")
+        return logits.float()
+
+    def profile(self, images: Tensor, thresholds: Sequence[float], softmax_score: bool) -> Profile:
+        seconds = super().profile(images, thresholds, softmax_score).decision_seconds
+        return Profile([len(images)] * len(self._stages), seconds)
+
+    def _first_features(self, images: Tensor) -> Features:
+        return (self.logits(images).transpose(0, 1),)
+
+
+def _pick_exit(index: int, features: Features) -> tuple[Features, Tensor]:
+    return features, features[0][:, index]
+
+
 @contextmanager
-def _plain_inference(images: Tensor) -> Iterator[None]:
+def plain_inference(images: Tensor) -> Iterator[None]:
     """The caller's autocast would change the answers that the thresholds were set for."""
     with torch.no_grad(), torch.autocast(images.device.type, enabled=False):
         yield

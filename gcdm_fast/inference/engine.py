@@ -1,17 +1,28 @@
 """The early-exit engine."""
 
 import time
+import warnings
 from collections.abc import Iterator
 from numbers import Integral
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from gcdm_fast.errors import InputError
 from gcdm_fast.inference.policy import ExitPolicy
-from gcdm_fast.inference.runtime import Prediction, Profile
+from gcdm_fast.inference.runtime import Prediction, Profile, Runtime
 from gcdm_fast.inference.runtimes import RuntimeName, Runtimes
 from gcdm_fast.inference.thresholds import never
 from gcdm_fast.models import MultiExitModel
+
+
+class _Rule(NamedTuple):
+    """One object, so that a call on another thread never sees half of a new policy."""
+
+    policy: ExitPolicy | None
+    thresholds: tuple[float, ...]
+    softmax_score: bool
 
 
 class EarlyExit:
@@ -24,6 +35,11 @@ class EarlyExit:
         runtime: "native" is our own CPU and GPU kernels, for convolutional models; "torch"
             runs any model anywhere. "auto" takes the first that can, but on a GPU "torch".
         dtype: Such as `torch.bfloat16`. By default the model's.
+
+    Attributes:
+        runtime: What runs images of the model's own size: "native", "torch", or "whole" for a
+            model of which nothing can be skipped.
+        reason: Why no faster runtime does, or None.
     """
 
     def __init__(
@@ -35,15 +51,42 @@ class EarlyExit:
         dtype: torch.dtype | None = None,
     ) -> None:
         self._runtimes = Runtimes(model, runtime, dtype)
-        if policy is not None:
-            if not isinstance(policy, ExitPolicy):
-                raise TypeError(f"policy must be an ExitPolicy, got {type(policy).__name__}")
-            policy.check_model(model)
-        self.model, self.device = self._runtimes.model, self._runtimes.device
         self.policy = policy
-        self._thresholds = policy.thresholds if policy else tuple(never(model.num_exits))
-        self._softmax_score = policy is not None and policy.score == "softmax"
-        self.runtime = self._runtimes.for_shape(model.input_shape).name
+        choice = self._runtimes.choose(self._runtimes.staging.core.input_shape)
+        self._runtime, self._reason = choice.runtime.name, choice.reason
+
+    @property
+    def model(self) -> MultiExitModel:
+        return self._runtimes.model
+
+    @property
+    def device(self) -> torch.device:
+        return self._runtimes.device
+
+    @property
+    def runtime(self) -> str:
+        return self._runtime
+
+    @property
+    def reason(self) -> str | None:
+        return self._reason
+
+    @property
+    def policy(self) -> ExitPolicy | None:
+        """Assigning one checks it, and applies it from the next call on."""
+        return self._rule.policy
+
+    @policy.setter
+    def policy(self, policy: ExitPolicy | None) -> None:
+        if policy is None:
+            self._rule = _Rule(None, tuple(never(self.model.num_exits)), False)
+            return
+        if not isinstance(policy, ExitPolicy):
+            raise TypeError(f"policy must be an ExitPolicy, got {type(policy).__name__}")
+        policy.check_model(self.model)
+        if obstacle := self._runtimes.staging.obstacle:
+            warnings.warn(f"early exit saves no time here, since {obstacle}", stacklevel=2)
+        self._rule = _Rule(policy, policy.thresholds, policy.score == "softmax")
 
     def __call__(
         self, images: Tensor, *, last_exit: int | None = None, deadline: float | None = None
@@ -55,13 +98,13 @@ class EarlyExit:
             deadline: Seconds from now. A stage is left out, with all after it, if it would end
                 later than that by taking as long as the one before. The first always runs.
         """
-        thresholds = self._thresholds if last_exit is None else self._up_to(last_exit)
+        rule = self._rule if last_exit is None else self._up_to(last_exit)
         if deadline is None:
-            return self._run(images, thresholds)
+            return self._run(images, rule)
         if not deadline >= 0:
-            raise ValueError(f"deadline must be a number of seconds, got {deadline}")
+            raise InputError(f"deadline must be a number of seconds, got {deadline}")
         start = stage_start = time.perf_counter()
-        for result in self._steps(images, thresholds):
+        for result in self._steps(images, rule):
             if not result.exit.is_cpu:
                 torch.accelerator.current_stream(result.exit.device).synchronize()
             now = time.perf_counter()
@@ -72,31 +115,36 @@ class EarlyExit:
 
     def refine(self, images: Tensor) -> Iterator[Prediction]:
         """Ever better answers for all the images. A stage runs only when it is asked for."""
-        steps = self._steps(images, self._thresholds)
+        steps = self._steps(images, self._rule)
         return (Prediction(*(field.clone() for field in result)) for result in steps)
 
     def profile(self, images: Tensor) -> Profile:
         """Classify the images, and tell how many each stage ran and how long deciding took."""
-        runtime, images = self._runtimes.prepare(images)
+        rule = self._rule
+        runtime, images = self._prepare(images, rule)
         if not images.shape[0]:
-            return Profile([0] * (len(self._thresholds) + 1))
-        return runtime.profile(images, self._thresholds, self._softmax_score)
+            return Profile([0] * self.model.num_exits)
+        return runtime.profile(images, rule.thresholds, rule.softmax_score)
 
-    def _run(self, images: Tensor, thresholds: tuple[float, ...]) -> Prediction:
-        runtime, images = self._runtimes.prepare(images)
+    def _run(self, images: Tensor, rule: _Rule) -> Prediction:
+        runtime, images = self._prepare(images, rule)
         if not images.shape[0]:
             return Prediction.empty(images)
-        return runtime.run(images, thresholds, self._softmax_score)
+        return runtime.run(images, rule.thresholds, rule.softmax_score)
 
-    def _steps(self, images: Tensor, thresholds: tuple[float, ...]) -> Iterator[Prediction]:
-        runtime, images = self._runtimes.prepare(images)
+    def _steps(self, images: Tensor, rule: _Rule) -> Iterator[Prediction]:
+        runtime, images = self._prepare(images, rule)
         if not images.shape[0]:
             return iter([Prediction.empty(images)])
-        return runtime.steps(images, thresholds, self._softmax_score)
+        return runtime.steps(images, rule.thresholds, rule.softmax_score)
 
-    def _up_to(self, last_exit: int) -> tuple[float, ...]:
-        if not isinstance(last_exit, Integral) or not 0 <= last_exit <= len(self._thresholds):
-            raise ValueError(
-                f"last_exit must be from 0 to {len(self._thresholds)}, got {last_exit}"
-            )
-        return self._thresholds[:last_exit]
+    def _prepare(self, images: Tensor, rule: _Rule) -> tuple[Runtime, Tensor]:
+        if rule.policy is not None and isinstance(images, Tensor) and images.ndim == 4:
+            rule.policy.check_image_size(images.shape[2:])
+        return self._runtimes.prepare(images)
+
+    def _up_to(self, last_exit: int) -> _Rule:
+        rule, last = self._rule, self.model.num_exits - 1
+        if not isinstance(last_exit, Integral) or not 0 <= last_exit <= last:
+            raise InputError(f"last_exit must be from 0 to {last}, got {last_exit}")
+        return rule._replace(thresholds=rule.thresholds[:last_exit])

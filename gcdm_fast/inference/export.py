@@ -11,9 +11,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from gcdm_fast.errors import InputError
 from gcdm_fast.files import StrPath
 from gcdm_fast.inference.folding import frozen_copy
 from gcdm_fast.inference.policy import ExitPolicy, fingerprint, save_policy
+from gcdm_fast.inference.staging import Staging
 from gcdm_fast.inference.thresholds import never
 from gcdm_fast.models import MultiExitModel
 from gcdm_fast.ops import decide_step
@@ -26,13 +28,17 @@ _ANSWER = ["label", "confidence", "uncertainty"]
 class _DecidingStage(nn.Module):
     """Takes a stage's features, then the fused evidence. Gives the answer, then the next inputs."""
 
-    def __init__(self, stage: nn.Module, is_first: bool, is_last: bool, score: Score) -> None:
+    def __init__(
+        self, stage: nn.Module, prologue: nn.Module | None, is_last: bool, score: Score
+    ) -> None:
+        """Only the first stage has a `prologue`."""
         super().__init__()
-        self.stage, self.is_first, self.is_last, self.score = stage, is_first, is_last, score
+        self.stage, self.prologue, self.is_last, self.score = stage, prologue, is_last, score
 
-    # One tuple, since torch 2.9 cannot export *inputs that share a batch size.
+    # One tuple, so that all the inputs can be declared to share a batch size.
     def forward(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        features, prior = (inputs, None) if self.is_first else (inputs[:-1], inputs[-1])
+        features = (self.prologue(inputs[0]),) if self.prologue else inputs[:-1]
+        prior = None if self.prologue else inputs[-1]
         features, logits = self.stage(features)
         evidence, decision = decide_step(prior, logits, self.score, backend="reference")
         return (*decision, *(() if self.is_last else (*features, evidence)))
@@ -44,29 +50,35 @@ def export_onnx(model: MultiExitModel, folder: StrPath, policy: ExitPolicy | Non
     It appears whole or not at all, and must not hold anything yet.
     """
     if not find_spec("onnxscript"):
-        raise ValueError('exporting needs the onnx extra: pip install ".[onnx]"')
+        raise InputError('exporting needs the onnx extra: pip install ".[onnx]"')
     folder = Path(folder)
-    if folder.exists() and any(folder.iterdir()):
-        raise ValueError(f"{folder} is not empty; choose another folder")
-    exported = frozen_copy(model).to("cpu", torch.float32)
+    # A file system's own folder stands in every new mount.
+    if folder.exists() and any(entry.name != "lost+found" for entry in folder.iterdir()):
+        raise InputError(f"{folder} is not empty; choose another folder")
+    staging = Staging.of(frozen_copy(model).to("cpu", torch.float32))
+    if staging.obstacle:
+        raise InputError(f"the model cannot be exported stage by stage, since {staging.obstacle}")
     if policy is None:
         policy = ExitPolicy(thresholds=tuple(never(model.num_exits)), model=fingerprint(model))
     policy.check_model(model)
+    policy.check_image_size(model.config.image_size)
 
     target = folder.resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    # Inside a folder that exists, which may be a mount: files cannot be renamed into one.
+    existed = target.exists()
+    draft = (target if existed else target.parent) / f".{uuid.uuid4().hex}.tmp"
     draft.mkdir(parents=True)
     try:
+        images = torch.zeros(2, *model.input_shape, device="cpu")
         description = {
-            "stages": _write_stages(exported, draft, policy.score),
+            "stages": _write_stages(staging, images, draft, policy.score),
             "input_shape": model.input_shape,
             "class_names": model.class_names,
             "preprocessing": model.preprocessing and asdict(model.preprocessing),
         }
         (draft / "model.json").write_text(json.dumps(description, indent=2) + "\n")
         save_policy(policy, draft / "policy.json")
-        if target.exists():
-            # Replacing the folder itself would strand a shell or a mount that is in it.
+        if existed:
             for file in draft.iterdir():
                 file.rename(target / file.name)
         else:
@@ -75,11 +87,12 @@ def export_onnx(model: MultiExitModel, folder: StrPath, policy: ExitPolicy | Non
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _write_stages(model: MultiExitModel, folder: Path, score: Score) -> list[str]:
-    inputs: tuple[Tensor, ...] = (torch.zeros(2, *model.input_shape),)
+def _write_stages(staging: Staging, images: Tensor, folder: Path, score: Score) -> list[str]:
+    inputs: tuple[Tensor, ...] = (images,)
     input_names, files = ["images"], []
-    for index, stage in enumerate(model.stages):
-        module = _DecidingStage(stage, index == 0, index == model.num_exits - 1, score).eval()
+    for index, stage in enumerate(staging.core.stages):
+        first = (staging.prologue or nn.Identity()) if index == 0 else None
+        module = _DecidingStage(stage, first, index == staging.core.num_exits - 1, score).eval()
         # Copies, since the exporter takes inputs that share memory for one.
         carried = tuple(output.clone() for output in module(inputs)[len(_ANSWER) :])
         carried_names = [f"carried_{index}_{number}" for number in range(len(carried))]

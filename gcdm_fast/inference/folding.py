@@ -1,9 +1,8 @@
 """A faster copy of a model, for inference only."""
 
-import copy
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,9 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import fuse_conv_bn_eval
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
-from gcdm_fast.inference.probe import QUERIES, agree, probe_images, tensors_in
 from gcdm_fast.models import Features, MultiExitModel
+from gcdm_fast.models.copying import copy_module, has_forward_hook
+from gcdm_fast.models.probe import QUERIES, agree, probe_images, tensors_in
 
 # Wide enough for a GPU's TF32 convolutions.
 _TOLERANCE = 1e-2
@@ -22,7 +23,7 @@ _TOLERANCE = 1e-2
 def frozen_copy(model: MultiExitModel) -> MultiExitModel:
     if not isinstance(model, MultiExitModel):
         raise TypeError(f"model must be a MultiExitModel (unwrapped), got {type(model).__name__}")
-    return copy.deepcopy(model).eval().requires_grad_(False)
+    return copy_module(model).eval().requires_grad_(False)
 
 
 def inference_copy(model: MultiExitModel) -> MultiExitModel:
@@ -32,7 +33,7 @@ def inference_copy(model: MultiExitModel) -> MultiExitModel:
     and give what the model's do, but it cannot be trained or saved.
     """
     folded = frozen_copy(model)
-    probe = probe_images(model.input_shape).to(next(model.parameters()))
+    probe = probe_images(model.input_shape, 1).to(next(model.parameters()))
     with torch.no_grad(), torch.autocast(probe.device.type, enabled=False):
         with _Watcher() as watcher:
             expected = folded(probe)
@@ -44,41 +45,56 @@ def inference_copy(model: MultiExitModel) -> MultiExitModel:
     return _with_layout(frozen_copy(model), torch.contiguous_format)
 
 
+@dataclass
+class _Use:
+    id: int
+    reads: int = 0
+    weight: "_Use | None" = None  # Of the convolution that gave the tensor.
+
+
 class _Watcher(TorchFunctionMode):
     """Follows tensors through one forward pass. Unlike torch.fx, it affects no other thread."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._reads: Counter[Tensor] = Counter()
-        self._weight_of: dict[Tensor, Tensor] = {}
-        self._normalised: list[tuple[Tensor, Tensor]] = []
+        # Features are not held, since a large image's would fill the memory.
+        self._uses = WeakIdKeyDictionary()
+        self._normalised: list[tuple[_Use, _Use, _Use]] = []
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         if func not in QUERIES:
-            self._reads.update(tensors_in([args, kwargs]))
+            for tensor in tensors_in([args, kwargs]):
+                self._use(tensor).reads += 1
         if func is functional.conv2d and len(args) > 1:
-            self._weight_of[result] = args[1]
-        elif func is functional.batch_norm and args[0] in self._weight_of:
-            self._normalised.append((args[0], args[1]))
+            self._use(result).weight = self._use(args[1])
+        elif func is functional.batch_norm and args[1] is not None:
+            feature = self._use(args[0])
+            if feature.weight:
+                self._normalised.append((feature, feature.weight, self._use(args[1])))
         return result
 
-    def pairs(self) -> list[tuple[Tensor, Tensor]]:
-        """(weight, running mean) of each convolution and BatchNorm that serve only each other."""
+    def pairs(self) -> list[tuple[int, int]]:
+        """Ids of the weight and running mean of each two layers that serve only each other."""
         return [
-            (self._weight_of[feature], mean)
-            for feature, mean in self._normalised
-            if all(self._reads[one] == 1 for one in (feature, self._weight_of[feature], mean))
+            (weight.id, mean.id)
+            for feature, weight, mean in self._normalised
+            if feature.reads == weight.reads == mean.reads == 1
         ]
 
+    def _use(self, tensor: Tensor) -> _Use:
+        use: _Use = self._uses.setdefault(tensor, _Use(id(tensor)))
+        return use
 
-def _fold(model: nn.Module, pairs: list[tuple[Tensor, Tensor]]) -> None:
+
+def _fold(model: nn.Module, pairs: list[tuple[int, int]]) -> None:
     # A subclass or a hook may do more than is folded.
-    unhooked = [m for m in model.modules() if not m._forward_hooks and not m._forward_pre_hooks]
-    convolutions = {module.weight: module for module in unhooked if type(module) is nn.Conv2d}
-    norms = {module.running_mean: module for module in unhooked if type(module) is nn.BatchNorm2d}
+    unhooked = [m for m in model.modules() if not m._forward_pre_hooks and not has_forward_hook(m)]
+    unhooked = [module for module in unhooked if "forward" not in vars(module)]
+    convolutions = {id(m.weight): m for m in unhooked if type(m) is nn.Conv2d}
+    norms = {id(m.running_mean): m for m in unhooked if type(m) is nn.BatchNorm2d}
     replacements: dict[nn.Module, nn.Module] = {}
     for weight, mean in pairs:
         if weight in convolutions and mean in norms:

@@ -12,14 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gcdm_fast.inference.outcomes import Outcomes
-from gcdm_fast.inference.thresholds import Family, never
+from gcdm_fast.inference.thresholds import Family, geometric, never
 
 _EFFORTS = np.linspace(6, -6, 161)
+_FITTING_SHARE = 0.15
+# By this many standard errors another family must beat the geometric shares, to be tested for them.
+_CLEAR_LEAD = 3
+
+_Rival = tuple[float, list[float]]  # A mean cost, and the thresholds that have it.
 
 
 def within_accuracy_drop(
     family: Family,
-    fitting_share: float,
     outcomes: Outcomes,
     costs: NDArray[np.float64],
     drop: float,
@@ -27,19 +31,38 @@ def within_accuracy_drop(
 ) -> list[float]:
     shuffled = np.random.default_rng(0).permutation(len(outcomes))
     fitting, testing = (
-        outcomes[part] for part in np.split(shuffled, [math.ceil(fitting_share * len(outcomes))])
+        outcomes[part] for part in np.split(shuffled, [math.ceil(_FITTING_SHARE * len(outcomes))])
     )
+    others = [] if family is geometric else [family(fitting, costs, e) for e in _EFFORTS]
+    rivals = [(costs[fitting.exits(other)].mean(), other) for other in others]
     best, best_cost = never(len(costs)), 1.0
     for effort in _EFFORTS:
-        thresholds = family(fitting, costs, effort)
+        thresholds = geometric(fitting, costs, effort)
+        # The first candidate that saves anything is the default's, so that both pass or fail.
+        if rivals and best_cost < 1:
+            thresholds = _better_at_no_more_cost(thresholds, rivals, fitting, costs)
         exits = testing.exits(thresholds)
-        early, full = testing.correct_at(exits), testing.correct[-1]
-        lost, gained = int(np.count_nonzero(full & ~early)), int(np.count_nonzero(early & ~full))
+        lost, gained = _changes(testing.correct[-1], testing.correct_at(exits))
         if not drop_is_below(drop, lost, gained, len(testing), confidence):
             break
         if (cost := costs[exits].mean()) < best_cost:
             best, best_cost = thresholds, cost
     return best
+
+
+def _better_at_no_more_cost(
+    usual: list[float], rivals: list[_Rival], outcomes: Outcomes, costs: NDArray[np.float64]
+) -> list[float]:
+    exits = outcomes.exits(usual)
+    cost = costs[exits].mean()
+    _, other = max((rival for rival in rivals if rival[0] <= cost), default=(cost, usual))
+    lost, gained = _changes(outcomes.correct_at(exits), outcomes.correct_at(outcomes.exits(other)))
+    return other if gained - lost > _CLEAR_LEAD * math.sqrt(gained + lost) else usual
+
+
+def _changes(before: NDArray[np.bool_], after: NDArray[np.bool_]) -> tuple[int, int]:
+    """How many right answers are lost, and how many gained."""
+    return int(np.count_nonzero(before & ~after)), int(np.count_nonzero(after & ~before))
 
 
 def drop_is_below(drop: float, lost: int, gained: int, samples: int, confidence: float) -> bool:

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gcdm_fast.errors import InputError
 from gcdm_fast.inference.runtimes import Runtimes
 from gcdm_fast.ops import decide
 from gcdm_fast.ops.decision import Decision, Score
@@ -83,18 +84,18 @@ def labelled_logits(runtimes: Runtimes, loader: Loader) -> Iterator[tuple[Tensor
         yield logits, checked_labels(labels, *logits.shape[1:]).to(logits.device)
         is_empty = is_empty and not len(images)
     if is_empty:
-        raise ValueError("the loader gave no images")
+        raise InputError("the loader gave no images")
 
 
 def checked_labels(labels: Tensor, batch: int, classes: int) -> Tensor:
     labels = torch.as_tensor(labels)
     if labels.shape != (batch,) or labels.is_floating_point():
-        raise ValueError(
+        raise InputError(
             f"labels must be {batch} integers, one for each image; "
             f"got {labels.dtype}, {list(labels.shape)}"
         )
     labels = labels.long()
     outside = labels[(labels < 0) | (labels >= classes)]
     if len(outside):
-        raise ValueError(f"got the label {int(outside[0])}, but the model has {classes} classes")
+        raise InputError(f"got the label {int(outside[0])}, but the model has {classes} classes")
     return labels

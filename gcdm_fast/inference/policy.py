@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,14 @@ from typing import Any
 import torch
 
 from gcdm_fast import fields
+from gcdm_fast.data.preprocessing import Preprocessing
+from gcdm_fast.errors import InputError
 from gcdm_fast.files import StrPath, write_atomically
 from gcdm_fast.models import MultiExitModel
 from gcdm_fast.ops.decision import SCORES, Score
 
 FORMAT = "gcdm_fast exit policy"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAX_FILE_BYTES = 2**20
 
 
@@ -46,32 +49,61 @@ class ExitPolicy:
         thresholds: One for each exit but the last. None leaves where it is infinite.
         score: The confidence that they apply to, as in `decide`.
         model: The `fingerprint` of the weights that they were set for.
+        preprocessing: The model's when they were set, or None to accept any.
+        image_sizes: The least and the greatest (height, width) that they were set on, or None.
     """
 
     thresholds: tuple[float, ...]
     score: Score = "margin"
     model: str
+    preprocessing: Preprocessing | None = None
+    image_sizes: tuple[tuple[int, int], tuple[int, int]] | None = None
     calibration: Calibration | None = None
 
     def __post_init__(self) -> None:
         fields.choice("score", self.score, SCORES)
         values = self.thresholds
         if not isinstance(values, list | tuple) or not all(_is_threshold(v) for v in values):
-            raise ValueError(f"thresholds must be a list of numbers, got {values!r}")
+            raise InputError(f"thresholds must be a list of numbers, got {values!r}")
         # Rounded as the confidences are, so that every runtime compares alike.
         lowest = torch.finfo(torch.float32).min
-        rounded = torch.tensor(values, dtype=torch.float64).float().clamp(min=lowest)
+        rounded = torch.tensor(values, dtype=torch.float64, device="cpu").float().clamp(min=lowest)
         fields.assign(self, thresholds=tuple(rounded.tolist()))
+        if self.image_sizes is not None:
+            least, greatest = map(fields.height_and_width, self.image_sizes)
+            fields.assign(self, image_sizes=(least, greatest))
 
     def check_model(self, model: MultiExitModel) -> None:
         if self.model != fingerprint(model):
-            raise ValueError(
+            raise InputError(
                 "the exit policy was made for another model, or for other weights; calibrate again"
             )
         if len(self.thresholds) != model.num_exits - 1:
-            raise ValueError(
+            raise InputError(
                 f"a model with {model.num_exits} exits needs {model.num_exits - 1} thresholds, "
                 f"but the policy has {len(self.thresholds)}"
+            )
+        self.check_preprocessing(model.preprocessing)
+
+    def check_preprocessing(self, preprocessing: Preprocessing | None) -> None:
+        if self.preprocessing is None or preprocessing in (None, self.preprocessing):
+            return
+        ours, theirs = vars(self.preprocessing), vars(preprocessing)
+        name = next(name for name in ours if ours[name] != theirs[name])
+        raise InputError(
+            f"the exit policy was made for preprocessing with {name} {ours[name]}, "
+            f"but the model has {theirs[name]}; calibrate again"
+        )
+
+    def check_image_size(self, size: Sequence[int]) -> None:
+        if self.image_sizes is None:
+            return
+        least, greatest = self.image_sizes
+        if not (least[0] <= size[0] <= greatest[0] and least[1] <= size[1] <= greatest[1]):
+            sizes = " to ".join(f"{h} x {w}" for h, w in dict.fromkeys(self.image_sizes))
+            raise InputError(
+                f"the exit policy was made for images of {sizes} pixels, but these have "
+                f"{size[0]} x {size[1]}; resize them, or calibrate on images like them"
             )
 
     def as_json(self) -> dict[str, Any]:
@@ -100,22 +132,23 @@ def load_policy(path: StrPath) -> ExitPolicy:
     try:
         record = json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not an exit policy: it is not JSON ({error})") from error
+        raise InputError(f"{path} is not an exit policy: it is not JSON ({error})") from error
     if not isinstance(record, dict) or record.pop("format", None) != FORMAT:
-        raise ValueError(f"{path} is JSON, but not an exit policy")
-    if (version := record.pop("format_version", None)) != FORMAT_VERSION:
-        raise ValueError(
+        raise InputError(f"{path} is JSON, but not an exit policy")
+    if (version := record.pop("format_version", None)) not in range(1, FORMAT_VERSION + 1):
+        raise InputError(
             f"{path} has format version {version!r}, and this gcdm_fast reads "
-            f"{FORMAT_VERSION}; upgrade gcdm_fast"
+            f"1 to {FORMAT_VERSION}; upgrade gcdm_fast"
         )
     try:
         if isinstance(thresholds := record.get("thresholds"), list):
             record["thresholds"] = [math.inf if value is None else value for value in thresholds]
-        if record.get("calibration") is not None:
-            record["calibration"] = fields.from_mapping(Calibration, record["calibration"])
+        for name, kind in (("calibration", Calibration), ("preprocessing", Preprocessing)):
+            if record.get(name) is not None:
+                record[name] = fields.from_mapping(kind, record[name])
         return fields.from_mapping(ExitPolicy, record)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{path} is a damaged exit policy: {error}") from error
+        raise InputError(f"{path} is a damaged exit policy: {error}") from error
 
 
 def _is_threshold(value: object) -> bool:

@@ -11,8 +11,10 @@ import torch
 from numpy.typing import NDArray
 
 from gcdm_fast.data import Preprocessing, find_images, read_image
+from gcdm_fast.data.listing import warn_of_unread
 from gcdm_fast.data.loader import batch_size_and_workers, read_ahead
 from gcdm_fast.data.preprocessing import known
+from gcdm_fast.errors import InputError
 from gcdm_fast.files import StrPath
 from gcdm_fast.inference.engine import EarlyExit
 
@@ -38,6 +40,8 @@ def predict_files(
 ) -> Iterator[FilePrediction]:
     """One result for each file, and for each image in each folder, in order."""
     preprocessing = known(engine.model.preprocessing)
+    if engine.policy:
+        engine.policy.check_preprocessing(preprocessing)
     batch_size, workers = batch_size_and_workers(preprocessing, engine.device, batch_size, workers)
     files = _files([paths] if isinstance(paths, str | os.PathLike) else paths)
     batches = iter(lambda: list(islice(files, batch_size)), [])
@@ -54,10 +58,12 @@ def _files(paths: Iterable[StrPath]) -> Iterator[tuple[str, str | None]]:
             yield path, None
             continue
         problems: list[OSError] = []
+        unread: list[str] = []
         is_empty = True
-        for file in find_images(path, on_error=problems.append):
+        for file in find_images(path, problems.append, unread=unread):
             is_empty = False
             yield file, None
+        warn_of_unread(unread)
         for problem in problems:
             yield problem.filename, f"cannot read the folder {problem.filename}: {problem.strerror}"
         if is_empty and not problems:
@@ -69,7 +75,7 @@ def _read(
 ) -> tuple[str, NDArray[np.uint8] | str]:
     try:
         return path, problem or preprocessing.pixels(read_image(path))
-    except ValueError as error:
+    except InputError as error:
         return path, str(error)
 
 

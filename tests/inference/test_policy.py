@@ -19,7 +19,9 @@ def test_a_version_1_policy_opens_whole_and_fits_its_model(tmp_path):
     policy, model = gf.load_policy(VERSION_1), gf.load_model(ITS_MODEL)
     assert gf.EarlyExit(model, policy)(images_for(model)).exit.shape == (2,)
     gf.save_policy(policy, tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(VERSION_1.read_text())
+    added = {"format_version": 2, "preprocessing": None, "image_sizes": None}
+    saved = json.loads((tmp_path / "again.json").read_text())
+    assert saved == json.loads(VERSION_1.read_text()) | added
 
 
 @given(st.lists(st.floats(allow_nan=False), max_size=5), st.sampled_from(["margin", "softmax"]))
@@ -49,7 +51,7 @@ def test_a_file_that_an_editor_saved_again(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "format version 2.*upgrade"),
+        ({"format_version": 3}, "format version 3.*upgrade"),
         ({"format": "other"}, "not an exit policy"),
         ({"thresholds": ["high"]}, "damaged.*thresholds"),
         ({"thresholds": [math.nan]}, "damaged.*thresholds"),

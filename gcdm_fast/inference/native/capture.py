@@ -10,15 +10,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from gcdm_fast.inference.native import taps
 from gcdm_fast.inference.native.graph import Graph, Node, Operation, UnsupportedModelError, Window
-from gcdm_fast.inference.probe import QUERIES, tensors_in
 from gcdm_fast.models import MultiExitModel
+from gcdm_fast.models.copying import has_forward_hook
+from gcdm_fast.models.probe import QUERIES, tensors_in
 
 
 def capture(model: MultiExitModel, images: Tensor) -> tuple[Graph, Tensor]:
     """The graph of an eval-mode model, and its logits for these images."""
+    _require(not any(map(has_forward_hook, model.modules())), "hooks")
     features, logits = (images,), []
     with _Recorder(images) as recorder:
         for stage in model.stages:
@@ -43,12 +46,14 @@ class _Recorder(TorchFunctionMode):
         super().__init__()
         self.nodes: list[Node] = []
         self._batch = len(images)
-        # Each tensor is held, so that no other can take its id.
-        self._features = {id(images): (images, self._add("input", [], images))}
+        # Features are not held, since a large image's would fill the memory.
+        self._features = WeakIdKeyDictionary()
+        self._features[images] = self._add("input", [], images)
 
     def node(self, feature: Tensor) -> Node:
-        _require(id(feature) in self._features, "constant features")
-        return self._features[id(feature)][1]
+        _require(feature in self._features, "constant features")
+        node: Node = self._features[feature]
+        return node
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -56,7 +61,7 @@ class _Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         inputs = tensors_in([args, kwargs])
-        if func in QUERIES or not any(id(tensor) in self._features for tensor in inputs):
+        if func in QUERIES or not any(tensor in self._features for tensor in inputs):
             return result
         name = getattr(func, "__name__", func)
         _require(func in _HANDLERS and isinstance(result, Tensor), name)
@@ -64,14 +69,13 @@ class _Recorder(TorchFunctionMode):
             node = _HANDLERS[func](self, result, *args, **kwargs)
         except TypeError as error:
             raise UnsupportedModelError(f"the native runtime has no such {name}") from error
-        if id(result) in self._features and node is not self.node(result):
+        if result in self._features and node is not self.node(result):
             _require(not self._is_aliased(result), "changes in place to a view")
-        self._features[id(result)] = result, node
+        self._features[result] = node
         return result
 
     def _is_aliased(self, feature: Tensor) -> bool:
-        others = (other for other, _ in self._features.values())
-        return feature._base is not None or any(other._base is feature for other in others)
+        return feature._base is not None or any(other._base is feature for other in self._features)
 
     def _add(
         self, operation: Operation, inputs: list[Tensor], result: Tensor, **fields: Any
@@ -85,7 +89,7 @@ class _Recorder(TorchFunctionMode):
         return self.nodes[-1]
 
     def _constant(self, tensor: Tensor | None, default: Tensor) -> Tensor:
-        _require(id(tensor) not in self._features, "weights that depend on the image")
+        _require(tensor is None or tensor not in self._features, "weights that depend on the image")
         return default if tensor is None else tensor.detach()
 
     def convolution(

@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from gcdm_fast.errors import InputError
+
 Operation = Literal[
     "input",
     "convolution",
@@ -19,7 +21,7 @@ Operation = Literal[
 ]
 
 
-class UnsupportedModelError(ValueError):
+class UnsupportedModelError(InputError):
     """The model does something that the native kernels cannot."""
 
 

@@ -1,15 +1,17 @@
 """Which input pixels each output pixel is made from. Equal geometries share one table."""
 
-from functools import lru_cache
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 Pair = tuple[int, int]
 
 
-@lru_cache(maxsize=256)
+# Only while a program uses it: a large image's tables take hundreds of megabytes.
+_windows: WeakValueDictionary[tuple[Pair, ...], Tensor] = WeakValueDictionary()
+
+
 def window(
     size: Pair,
     kernel: Pair = (1, 1),
@@ -18,12 +20,22 @@ def window(
     dilation: Pair = (1, 1),
 ) -> Tensor:
     """[pixels, taps] of a sliding window, with -1 in the padding."""
-    numbers = torch.arange(1, size[0] * size[1] + 1, dtype=torch.float64, device="cpu")
-    patches = functional.unfold(numbers.view(1, *size), kernel, dilation, padding, stride)
-    return (patches - 1).t().int().contiguous()
+    key = size, kernel, stride, padding, dilation
+    if (table := _windows.get(key)) is None:
+        rows, columns = map(_positions, *key)
+        rows, columns = rows[:, None, :, None], columns[None, :, None, :]
+        sources = (rows * size[1] + columns).masked_fill_((rows < 0) | (columns < 0), -1)
+        table = _windows[key] = sources.reshape(-1, kernel[0] * kernel[1])
+    return table
 
 
-@lru_cache(maxsize=256)
+def _positions(length: int, kernel: int, stride: int, padding: int, dilation: int) -> Tensor:
+    """[outputs, taps] along one axis."""
+    padded = torch.arange(-padding, length + padding, dtype=torch.int32, device="cpu")
+    padded[padded >= length] = -1
+    return padded.unfold(0, dilation * (kernel - 1) + 1, stride)[:, ::dilation].contiguous()
+
+
 def bilinear(size: Pair, new_size: Pair) -> tuple[Tensor, Tensor]:
     """[pixels, 4] of sources and of their weights, with the corners aligned."""
     (rows, row_weights), (columns, column_weights) = map(_linear, size, new_size)

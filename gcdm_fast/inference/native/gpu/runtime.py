@@ -15,9 +15,9 @@ from gcdm_fast.inference.native.capture import capture
 from gcdm_fast.inference.native.gpu.program import Program
 from gcdm_fast.inference.native.gpu.slots import MOST_SLOTS, Launches, Slots, plan_launches
 from gcdm_fast.inference.native.graph import UnsupportedModelError
-from gcdm_fast.inference.probe import agree, probe_images
 from gcdm_fast.inference.runtime import Prediction, Profile
 from gcdm_fast.models import MultiExitModel
+from gcdm_fast.models.probe import agree, probe_images
 
 # Of one set of slots. Larger batches go in parts, which also keeps offsets within 32 bits.
 _MOST_ELEMENTS = 2**29
@@ -54,6 +54,12 @@ class GpuRuntime:
         # Catches a model that does something behind the capture's back.
         if not agree(self.logits(probe), expected, _PROBE_TOLERANCES[dtype]):
             raise UnsupportedModelError("the native runtime does not reproduce this model's logits")
+
+    @property
+    def bytes_held(self) -> int:
+        """About how much memory it keeps between calls."""
+        slots = sum(self._slots) * self.program.sample_size * self.program.dtype.itemsize
+        return slots + sum(table.nbytes for table in self.program.tables)
 
     def logits(self, images: Tensor) -> Tensor:
         logits = self.program.tables.constants.new_empty(
