@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gcdm_fast.analysis import *  # noqa: F403
+    from gcdm_fast.errors import *  # noqa: F403
     from gcdm_fast.inference import *  # noqa: F403
     from gcdm_fast.models import *  # noqa: F403
     from gcdm_fast.ops import *  # noqa: F403
@@ -14,6 +15,7 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that the command line can start without torch.
 _EXPORTS = {
+    "errors": ["InputError"],
     "ops": [
         "Decision",
         "Fused",

@@ -11,13 +11,12 @@ from gcdm_fast.cli import options
 from gcdm_fast.cli.batches import tracked_batches
 from gcdm_fast.cli.errors import printable
 from gcdm_fast.cli.tables import figures_table
+from gcdm_fast.errors import InputError
 from gcdm_fast.files import check_writable
 
 if TYPE_CHECKING:
-    from gcdm_fast.data import LabelledImages
     from gcdm_fast.inference import ExitPolicy
     from gcdm_fast.inference.calibration import Method
-    from gcdm_fast.models import MultiExitModel
     from gcdm_fast.ops.decision import Score
 
 
@@ -38,7 +37,7 @@ def calibrate(
         bool,
         typer.Option(
             "--all-images",
-            help="Use DATA as it is, not the validation split that training recorded.",
+            help="Use DATA's validation or test split, not the images held out in training.",
         ),
     ] = False,
     overwrite: options.Overwrite = False,
@@ -53,12 +52,13 @@ def calibrate(
 ) -> None:
     """Set exit thresholds on held-out images, for a budget or for an accuracy."""
     if (budget is None) == (max_accuracy_drop is None):
-        raise ValueError("give either --budget or --max-accuracy-drop")
+        raise InputError("give either --budget or --max-accuracy-drop")
     check_writable(out, overwrite)
     from gcdm_fast import inference
+    from gcdm_fast.data import open_calibration_set
 
     model = options.open_model(checkpoint, options.resolve_device(device), classes, mean, std)
-    dataset = _held_out_images(data, root, model, all_images)
+    dataset = open_calibration_set(data, model, root=root, all_images=all_images)
     policy = inference.calibrate(
         model,
         tracked_batches("Calibrating", dataset, model, batch_size, workers),
@@ -73,21 +73,6 @@ def calibrate(
         typer.echo(json.dumps(policy.as_json()))
     else:
         _show(policy, printable(dataset.source), printable(str(out)))
-
-
-def _held_out_images(
-    data: str, root: Path | None, model: "MultiExitModel", all_images: bool
-) -> "LabelledImages":
-    from gcdm_fast.data import SplitRecord, open_test_set, open_validation_set
-    from gcdm_fast.data.folders import find_validation_folder
-
-    if all_images or SplitRecord.stored_in(model.metadata) is None:
-        # The test images are better left for testing.
-        return open_test_set(data if root else find_validation_folder(data), model, root=root)
-    try:
-        return open_validation_set(data, model, root=root)
-    except ValueError as error:
-        raise ValueError(f"{error}. To calibrate on other images, add --all-images") from error
 
 
 def _show(policy: "ExitPolicy", source: str, out: str) -> None:

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gcdm_fast.errors import InputError
+
 if TYPE_CHECKING:
     import torch
 
@@ -61,13 +63,13 @@ def resolve_device(name: str | None) -> "torch.device":
     try:
         device = torch.device(name)
     except RuntimeError as error:
-        raise ValueError(f"--device {name} is not a device; try cpu or cuda") from error
+        raise InputError(f"--device {name} is not a device; try cpu or cuda") from error
     if device.type != "cpu" and not (
         accelerator
         and accelerator.type == device.type
         and (device.index or 0) < torch.accelerator.device_count()
     ):
-        raise ValueError(f"--device {name} is not available on this machine")
+        raise InputError(f"--device {name} is not available on this machine")
     return device
 
 
@@ -86,7 +88,7 @@ def open_model(
     from gcdm_fast.models.presets import neutral_preprocessing
 
     if (mean is None) != (std is None):
-        raise ValueError("--mean and --std must be given together")
+        raise InputError("--mean and --std must be given together")
     model = load_model(checkpoint, device=device)
     if classes is not None:
         model.class_names = read_class_names(classes)
@@ -97,7 +99,7 @@ def open_model(
             std=numbers("--std", std),
         )
     if model.preprocessing is None:
-        raise ValueError(
+        raise InputError(
             f"{checkpoint} does not say how its images were normalised; give --mean and --std"
         )
     return model
@@ -107,4 +109,4 @@ def numbers(option: str, text: str) -> tuple[float, ...]:
     try:
         return tuple(float(part) for part in text.split(","))
     except ValueError as error:
-        raise ValueError(f"{option} must be numbers between commas, got {text!r}") from error
+        raise InputError(f"{option} must be numbers between commas, got {text!r}") from error

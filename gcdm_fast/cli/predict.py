@@ -12,6 +12,7 @@ import typer
 
 from gcdm_fast.cli import options
 from gcdm_fast.cli.errors import printable
+from gcdm_fast.errors import InputError
 
 if TYPE_CHECKING:
     from gcdm_fast.inference import FilePrediction
@@ -38,7 +39,7 @@ def predict(
 ) -> None:
     """Classify images. With a policy, each runs only as far as it needs to."""
     if as_json and as_csv:
-        raise ValueError("give --json or --csv, not both")
+        raise InputError("give --json or --csv, not both")
     import torch
 
     from gcdm_fast.inference import EarlyExit, load_policy, predict_files

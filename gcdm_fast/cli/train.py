@@ -11,6 +11,7 @@ from rich.console import Console
 from gcdm_fast.cli import options
 from gcdm_fast.cli.errors import printable
 from gcdm_fast.cli.tables import by_exit_table
+from gcdm_fast.errors import InputError
 
 if TYPE_CHECKING:
     from gcdm_fast.training import TrainingResult
@@ -120,7 +121,7 @@ def train(
 def _setting(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
-        raise ValueError(f"--set takes NAME=VALUE, got {text!r}")
+        raise InputError(f"--set takes NAME=VALUE, got {text!r}")
     try:
         return name.replace("-", "_"), json.loads(value)
     except ValueError:

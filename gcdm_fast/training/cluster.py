@@ -10,6 +10,9 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
+from gcdm_fast.devices import preferred_device
+from gcdm_fast.errors import InputError
+
 T = TypeVar("T")
 
 # The others wait this long while one process downloads or saves.
@@ -20,8 +23,7 @@ class Cluster:
     """Joins `torchrun`'s processes, unless the caller has already, and picks this one's device."""
 
     def __init__(self, device: torch.device | str | None = None) -> None:
-        available = torch.accelerator.current_accelerator(check_available=True)
-        self.device = torch.device(device or available or "cpu")
+        self.device = torch.device(device or preferred_device())
         launched = "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0)) if launched else 0
         if self.device.type == "cuda":
@@ -56,7 +58,7 @@ class Cluster:
         if self.leads:
             try:
                 outcome[0] = work()
-            except (ValueError, OSError) as error:
+            except (InputError, OSError) as error:
                 outcome[1] = error
         distributed.broadcast_object_list(outcome)
         if outcome[1] is not None:
@@ -78,7 +80,7 @@ class Cluster:
         if self.device.index is not None:
             return self.device
         if launched and self.local_rank >= torch.cuda.device_count():
-            raise ValueError(
+            raise InputError(
                 f"process {self.local_rank + 1} on this machine has no GPU of its own; "
                 f"use --nproc-per-node {torch.cuda.device_count()}"
             )

@@ -1,14 +1,13 @@
 """Improved techniques for training adaptive networks (Li et al., ICCV 2019)."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gcdm_fast.models import MultiExitModel, with_collaboration
+from gcdm_fast.models.copying import copy_module
 from gcdm_fast.training.hardware import autocast
-from gcdm_fast.training.pooled import Pooled
 
 
 def equilibrate_gradients(model: MultiExitModel) -> None:
@@ -26,18 +25,18 @@ class SecondPhase(nn.Module):
         super().__init__()
         self.dtype = dtype
         self.model = with_collaboration(trained).eval().requires_grad_(False)
-        self.pooled = Pooled(self.model)
         last: Any = trained.stages[-1]
-        self.teacher = copy.deepcopy(last.head.linear).requires_grad_(False)
+        self.teacher = copy_module(last.head.linear).requires_grad_(False)
         self.stages: list[Any] = list(self.model.stages)
         for stage in self.stages:
             for module in filter(None, (stage.hint, stage.head.linear)):
                 module.train().requires_grad_()
 
     def forward(self, images: Tensor) -> Tensor:
-        with autocast(images.device, self.dtype):
-            pooled = self.pooled(images)
-        exits: list[Tensor] = []
-        for stage, vector in zip(self.stages, pooled, strict=True):
-            exits.append(stage.classify(vector.float(), exits[-1] if exits else None))
-        return torch.stack([*exits, self.teacher(pooled[-1].float())])
+        pooled: list[Tensor] = []
+        watch = self.stages[-1].head.pool.register_forward_hook(
+            lambda *call: pooled.append(call[2])
+        )
+        with watch, autocast(images.device, self.dtype):
+            logits = self.model(images)
+        return torch.cat([logits.float(), self.teacher(pooled[-1].float())[None]])

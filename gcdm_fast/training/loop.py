@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from gcdm_fast.data.batches import TrainingBatches, derive_seed
+from gcdm_fast.errors import InputError
 from gcdm_fast.models import save_model
 from gcdm_fast.training.cluster import Cluster
 from gcdm_fast.training.display import Display
-from gcdm_fast.training.run_folder import Epoch, Position, RunFolder
+from gcdm_fast.training.identity import RunIdentity
+from gcdm_fast.training.run_folder import Epoch, Position, RunFolder, SavedRun
 from gcdm_fast.training.scoring import Scorer
 from gcdm_fast.training.trainer import Trainer
 
@@ -21,7 +23,7 @@ _LARGEST_SAVING_SHARE = 0.02
 _ACCELERATOR_STEPS_PER_CHECK = 20
 
 
-class TrainingDiverged(ValueError):
+class TrainingDiverged(InputError):
     """The loss or a weight is no longer finite. Nothing of that state has been saved."""
 
 
@@ -33,17 +35,18 @@ class Loop:
     batches: TrainingBatches
     validate: Scorer
     folder: RunFolder
+    identity: RunIdentity
     cluster: Cluster
     display: Display
     deadline: float
 
-    def run(self, resumed: tuple[Position, dict[str, Tensor]] | None) -> Position:
+    def run(self, resumed: SavedRun | None) -> Position:
         """Train to the end or to the deadline."""
         self.position = Position()
         if resumed:
-            self.position = resumed[0]
-            self.trainer.restore(resumed[1])
-            resumed[1].clear()  # The caller would hold this second copy for the whole run.
+            self.position = resumed.position
+            self.trainer.restore(resumed.tensors)
+            resumed.tensors.clear()  # The caller would hold this second copy for the whole run.
         self._save_state()
         recipe = self.trainer.recipe
         self.display.begin(self.position.step, len(self.batches), recipe.epochs)
@@ -125,11 +128,12 @@ class Loop:
         for path in [self.folder.best] * is_best + [self.folder.last]:
             save_model(self.trainer.kept, path, metadata={"training": record})
         self.folder.save_metrics(self.position.history)
+        self.folder.drop_replaced()
 
     def _save_state(self) -> None:
         started = time.monotonic()
         self.cluster.from_leader(
-            lambda: self.folder.save_state(self.position, self.trainer.state())
+            lambda: self.folder.save_state(self.identity, self.position, self.trainer.state())
         )
         now = time.monotonic()
         self.next_save = now + max(SECONDS_BETWEEN_SAVES, (now - started) / _LARGEST_SAVING_SHARE)

@@ -1,24 +1,34 @@
 """From what a user names to a model and a split of the data that fit each other."""
 
-import copy
 import hashlib
+import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from gcdm_fast import fields
 from gcdm_fast.data import LabelledImages, SplitRecord, hold_out, open_training_set
-from gcdm_fast.data.augmentation import is_small
+from gcdm_fast.data.augmentation import Augmentation, is_small
+from gcdm_fast.data.mirroring import mirror_safe_labels
 from gcdm_fast.data.named import NamedImages
 from gcdm_fast.data.split import SPLIT_KEY
+from gcdm_fast.data.value_range import measure_value_range
+from gcdm_fast.errors import InputError
 from gcdm_fast.files import StrPath
 from gcdm_fast.models import MultiExitModel, attach_exits, create_model, load_model
 from gcdm_fast.models.backbones import create_backbone
+from gcdm_fast.models.changes import UndescribableError
+from gcdm_fast.models.checkpoint import checked_metadata
+from gcdm_fast.models.copying import copy_module
 from gcdm_fast.models.presets import PRESETS, require_preset
+from gcdm_fast.models.pretrained import pretrained_preprocessing
+from gcdm_fast.models.reopening import check_reopens
 from gcdm_fast.training.recipes import ORIGIN_KEY, Recipe
 
 _BACKBONE_PREFIXES = ("timm/", "torchvision/")
+_IMAGENET_CLASS = re.compile("n?[0-9]+")
 
 
 def prepare(
@@ -34,66 +44,101 @@ def prepare(
     is_name = isinstance(model, str) and not Path(model).is_file()
     is_backbone = is_name and str(model).startswith(_BACKBONE_PREFIXES)
     if is_backbone and not exits:
-        raise ValueError(f"{model} needs --exits, the modules to put exits after")
+        raise InputError(f"{model} needs `exits`, the modules to put exits after")
     if not is_backbone and (exits or freeze):
-        raise ValueError("--exits and --freeze go with a backbone, such as timm/resnet18")
+        raise InputError("`exits` and `freeze` go with a backbone, such as timm/resnet18")
     if not is_backbone and not (is_name and not Path(str(model)).suffix):
         if image_size is not None:
-            raise ValueError("--image-size goes with a preset or a backbone")
+            raise InputError("`image_size` goes with a preset or a backbone")
         return _fit_to_data(_existing(model), data, root, classes)
     if not is_backbone:
         require_preset(str(model))
     images, skipped = open_training_set(data, classes, root=root)
     if len(images.class_names) < 2:
-        raise ValueError(
+        raise InputError(
             f"training needs two classes or more, but got only {images.class_names[0]!r}"
         )
     if is_backbone:
-        made = attach_exits(
-            create_backbone(str(model), {}, pretrained=True),
-            exits or (),
-            class_names=images.class_names,
-            freeze=freeze,
-            image_size=image_size,
-        )
-        made.metadata[ORIGIN_KEY] = model
+        made = _from_backbone(str(model), images, exits or (), freeze, image_size)
     else:
         made = _from_preset(str(model), images, image_size)
     return made, images, skipped
 
 
+def fit_value_range(model: MultiExitModel, images: LabelledImages) -> None:
+    if model.preprocessing:
+        measured = measure_value_range(images, model.preprocessing.value_range)
+        model.preprocessing = replace(model.preprocessing, value_range=measured)
+
+
+def check_result_opens(model: MultiExitModel, is_given: bool) -> None:
+    """Whoever has the model's code can still open its weights, so they are only told how."""
+    checked_metadata(model.metadata)
+    try:
+        check_reopens(model)
+    except UndescribableError as reason:
+        if not is_given:
+            raise InputError(f"this run's checkpoint would not open, since {reason}") from reason
+        warnings.warn(
+            f"this run's checkpoints will only open with load_model(path, into=model), "
+            f"since {reason}",
+            stacklevel=3,
+        )
+
+
 def split(
-    model: MultiExitModel, images: LabelledImages, skipped: tuple[str, ...], recipe: Recipe
+    model: MultiExitModel,
+    images: LabelledImages,
+    skipped: tuple[str, ...],
+    recipe: Recipe,
+    only_unseen: bool = True,
 ) -> tuple[LabelledImages, LabelledImages]:
     """Return (training, validation), and record them in the model.
 
-    A model that was trained on these data keeps its split, since it has seen the other images.
+    A model that was trained on these data keeps its split, since it has seen the other images. If
+    the data have changed, new validation images come from those that it has not seen.
     """
-    parts = None
+    parts, unseen = None, []
     if record := SplitRecord.stored_in(model.metadata):
         try:
             parts = record.partition(images)
-        except ValueError as error:
+        except InputError:
             if recipe.second_phase:
                 raise
-            warnings.warn(f"{error}. New validation images are held out.", stacklevel=3)
-    parts = parts or hold_out(images, recipe.validation_fraction, recipe.seed)
-    model.metadata[SPLIT_KEY] = asdict(SplitRecord.of(parts[1], skipped))
+            unseen = record.unseen_in(images) if only_unseen else []
+    parts = parts or hold_out(images, recipe.validation_fraction, recipe.seed, unseen)
+    model.metadata[SPLIT_KEY] = asdict(SplitRecord.of(parts[1], skipped, parts[0], record))
     return parts
 
 
-def settings_of(model: MultiExitModel, training: LabelledImages, recipe: Recipe) -> dict[str, Any]:
-    """What makes two runs the same one."""
-    listing = hashlib.sha256()
-    for index, label in enumerate(training.labels):
-        listing.update(ascii((training.name(index), label)).encode())
-    return asdict(recipe) | {
-        "classes": {"names": model.class_names},
-        "model settings": asdict(model.config),
-        "preprocessing": model.preprocessing and asdict(model.preprocessing),
-        "starting weights": {ORIGIN_KEY: model.metadata.get(ORIGIN_KEY)},
-        "data": {"training": listing.hexdigest(), "held out": model.metadata[SPLIT_KEY]["digest"]},
-    }
+def augmentation_for(images: LabelledImages, recipe: Recipe) -> Augmentation:
+    flip, unmirrored = recipe.flip is not False, set()
+    if recipe.flip is None and not isinstance(images, NamedImages):
+        safe = mirror_safe_labels(images)
+        flip, unmirrored = bool(safe), set(range(len(images.class_names))) - safe
+    return Augmentation(recipe.shift, recipe.min_crop_area, flip, recipe.erase, (*unmirrored,))
+
+
+def _from_backbone(
+    name: str,
+    images: LabelledImages,
+    exits: Sequence[str],
+    freeze: bool,
+    image_size: int | tuple[int, int] | None,
+) -> MultiExitModel:
+    backbone = create_backbone(name, {}, pretrained=True)
+    preprocessing = pretrained_preprocessing(backbone, name)
+    size = fields.height_and_width(image_size or preprocessing.image_size)
+    model = attach_exits(
+        backbone,
+        exits,
+        class_names=images.class_names,
+        freeze=freeze,
+        preprocessing=replace(preprocessing, image_size=size),
+        new_classes=not all(map(_IMAGENET_CLASS.fullmatch, images.class_names)),
+    )
+    model.metadata[ORIGIN_KEY] = name
+    return model
 
 
 def _from_preset(
@@ -110,7 +155,7 @@ def _from_preset(
 
 def _existing(model: MultiExitModel | StrPath) -> MultiExitModel:
     if isinstance(model, MultiExitModel):
-        own, is_trained = copy.deepcopy(model), "training" in model.metadata
+        own, is_trained = copy_module(model), "training" in model.metadata
     elif isinstance(model, str | Path):
         own, is_trained = load_model(model), True
     else:
@@ -133,12 +178,12 @@ def _fit_to_data(
     record = SplitRecord.stored_in(model.metadata)
     unknown = sorted(set(skipped) - set(record.skipped_classes if record else ()))
     if unknown and classes is None:
-        raise ValueError(
+        raise InputError(
             f"{images.source} has the class {unknown[0]!r}, which the model lacks; "
-            "to train without it, list the classes with --classes"
+            "to train without it, list the classes in `classes`"
         )
     if len(images.class_names) != model.num_classes:
-        raise ValueError(
+        raise InputError(
             f"the model has {model.num_classes} classes, and the data {len(images.class_names)}"
         )
     model.class_names = images.class_names

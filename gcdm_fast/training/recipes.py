@@ -8,6 +8,7 @@ from typing import Any
 
 from gcdm_fast import fields
 from gcdm_fast.data.augmentation import is_small
+from gcdm_fast.errors import InputError
 from gcdm_fast.models import MultiExitModel
 from gcdm_fast.models.attached import AttachedConfig
 from gcdm_fast.ops.loss_options import js_options
@@ -42,7 +43,7 @@ class Recipe:
 
     shift: int = 2
     min_crop_area: float = 1.0
-    flip: bool = True
+    flip: bool | None = None
     erase: float = 0.0
 
     gradient_equilibrium: bool = False
@@ -70,7 +71,9 @@ class Recipe:
             _check_within("each of milestones", milestone, "(0, 1)")
         for name, kind in Recipe.__annotations__.items():
             if kind in (bool, int) and type(value := getattr(self, name)) is not kind:
-                raise ValueError(f"{name} must be of type {kind.__name__}, got {value!r}")
+                raise InputError(f"{name} must be of type {kind.__name__}, got {value!r}")
+        if not isinstance(self.flip, bool | None):
+            raise InputError(f"flip must be of type bool, or None, got {self.flip!r}")
         js_options(self.temperatures, False, "mean")  # Refuses them now, not at the first step.
 
     def learning_rate_at(self, step: int, total_steps: int) -> float:
@@ -158,4 +161,4 @@ def _check_within(name: str, value: Any, interval: str) -> None:
     low, high = map(float, interval[1:-1].split(","))
     ends = [end for end, bracket in ((low, interval[0]), (high, interval[-1])) if bracket in "[]"]
     if not isinstance(value, Real) or not (low < float(value) < high or value in ends):
-        raise ValueError(f"{name} must be a number in {interval}, got {value!r}")
+        raise InputError(f"{name} must be a number in {interval}, got {value!r}")

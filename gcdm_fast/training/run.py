@@ -2,8 +2,11 @@
 
 import math
 import time
+import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +15,26 @@ import torch
 from gcdm_fast.data import has_test_set, open_test_set
 from gcdm_fast.data.augmentation import Augmentation
 from gcdm_fast.data.batches import TrainingBatches, derive_seed
+from gcdm_fast.data.folders import is_number
+from gcdm_fast.devices import cpu_by_default
+from gcdm_fast.errors import InputError
 from gcdm_fast.files import StrPath
 from gcdm_fast.inference import Evaluation
 from gcdm_fast.models import MultiExitModel, list_models, load_model
+from gcdm_fast.models.attached import AttachedConfig
 from gcdm_fast.training.cluster import Cluster
 from gcdm_fast.training.display import Display
 from gcdm_fast.training.hardware import tuned_for_training
+from gcdm_fast.training.identity import RunIdentity
 from gcdm_fast.training.loop import Loop
-from gcdm_fast.training.preparation import prepare, settings_of, split
+from gcdm_fast.training.migration import EarlyRun
+from gcdm_fast.training.preparation import (
+    augmentation_for,
+    check_result_opens,
+    fit_value_range,
+    prepare,
+    split,
+)
 from gcdm_fast.training.recipes import Recipe, check_changes, recipe_for
 from gcdm_fast.training.run_folder import Epoch, RunFolder
 from gcdm_fast.training.scoring import Scorer
@@ -83,32 +98,47 @@ def train(
         changes: Any field of `Recipe`, such as `epochs=15`.
     """
     if max_minutes is not None and not max_minutes > 0:
-        raise ValueError(f"max_minutes must be positive, got {max_minutes!r}")
+        raise InputError(f"max_minutes must be positive, got {max_minutes!r}")
     deadline = time.monotonic() + 60 * (max_minutes or math.inf)
     asked = check_changes(recipe, changes)
     if asked.second_phase and model in list_models():
-        raise ValueError("--second-phase needs a trained model: give --model its checkpoint")
-    cluster = Cluster(device)
+        raise InputError("`second_phase` needs a trained model: give `model` its checkpoint")
+    cluster, folder = Cluster(device), RunFolder(out)
+    is_given = isinstance(model, MultiExitModel)
+    if isinstance(model, str | Path):
+        folder.check_start(Path(model))
     gpus = [cluster.device] if cluster.device.type == "cuda" else []
     with (
         Display(progress and cluster.leads) as display,
+        cpu_by_default(),
         torch.random.fork_rng(gpus),
         tuned_for_training(cluster.device),
+        ExitStack() as lock,
     ):
+        early = None if overwrite else cluster.from_leader(lambda: EarlyRun.of(folder.read()))
+        if early and classes is None and all(map(is_number, early.class_names)):
+            classes = early.class_names
         torch.default_generator.manual_seed(derive_seed(asked.seed))
         with cluster.taking_turns():
             model, images, skipped = prepare(model, data, root, classes, exits, freeze, image_size)
+        fit_value_range(model, images)
+        if early:
+            early.restore_model(model)
         if isinstance(recipe, Recipe):
             recipe = replace(recipe, **changes)
         else:
             recipe = recipe_for(model, recipe, **changes)
-        training, validation = split(model, images, skipped, recipe)
+        recipe = early.restore_recipe(recipe) if early else recipe
+        check_result_opens(model, is_given)
+        training, validation = split(model, images, skipped, recipe, only_unseen=not early)
         # Opened now, so that a mistake in it shows before the training and not after.
-        test_set = open_test_set(data, model, root=root) if has_test_set(data, root=root) else None
+        has_test = has_test_set(data, root=root, classes=model.class_names)
+        test_set = open_test_set(data, model, root=root) if has_test else None
+        augmentation = cluster.from_leader(partial(augmentation_for, training, recipe))
         batches = TrainingBatches(
             training,
             model.preprocessing,
-            Augmentation(recipe.shift, recipe.min_crop_area, recipe.flip, recipe.erase),
+            augmentation,
             recipe.batch_size,
             seed=recipe.seed,
             share=(cluster.rank, cluster.size),
@@ -116,28 +146,52 @@ def train(
             workers=workers,
         )
         recipe = replace(recipe, batch_size=batches.batch_size)
-        folder = RunFolder(out, settings_of(model, training, recipe))
+        identity = RunIdentity.of(model, training, recipe, is_given)
+        cluster.from_leader(lambda: lock.enter_context(folder.locked()))
         # A clash shows at once, but an old run goes only when the new one is ready to start.
-        resumed = None if overwrite else cluster.from_leader(folder.resume)
+        resumed = None if overwrite else cluster.from_leader(lambda: folder.resume(identity))
         batches.load()
         validate = Scorer(validation, model, cluster, workers)
         trainer = Trainer(model.to(cluster.device).float(), recipe, distributed=cluster.size > 1)
         if overwrite:
-            cluster.from_leader(folder.clear)
+            cluster.from_leader(folder.set_aside)
         display.say(
             f"{len(training):,} training and {len(validation):,} validation images of "
             f"{model.num_classes:,} classes, on {cluster.device}"
             + (f" in {cluster.size} processes" if cluster.size > 1 else "")
             + f", in {str(trainer.dtype).removeprefix('torch.')}"
-            + (f"; resuming after step {resumed[0].step:,}" if resumed else "")
+            + (f"; resuming after step {resumed.position.step:,}" if resumed else "")
         )
-        position = Loop(trainer, batches, validate, folder, cluster, display, deadline).run(resumed)
+        display.say(_choices(trainer, augmentation))
+        began_as = resumed.identity if resumed else identity
+        loop = Loop(trainer, batches, validate, folder, began_as, cluster, display, deadline)
+        position = loop.run(resumed)
         model = _best_model(trainer.kept, folder, cluster) if position.history else trainer.kept
         finished = len(position.history) == recipe.epochs
         test = Scorer(test_set, model, cluster, workers)(model) if finished and test_set else None
+    if position.best:
+        _check_frozen_classifier(model, position.best.validation)
     return TrainingResult(
         model.eval(), folder.best, recipe, position.history, position.best, finished, test
     )
+
+
+def _choices(trainer: Trainer, augmentation: Augmentation) -> str:
+    mirrored = augmentation.flip * (trainer.model.num_classes - len(augmentation.unmirrored))
+    way = f"autograd, since {trainer.reason}" if trainer.reason else "our own faster pass"
+    return f"Mirroring {mirrored:,} of the classes. Steps use {way}"
+
+
+def _check_frozen_classifier(model: MultiExitModel, validation: Evaluation) -> None:
+    config = model.config
+    is_fixed = isinstance(config, AttachedConfig) and config.frozen and config.keeps_classifier
+    if is_fixed and validation.plain[-1] < 150 / model.num_classes:
+        warnings.warn(
+            f"the backbone's own classifier, which is frozen, scores {validation.plain[-1]:.1f}%. "
+            "If these are its classes, list them in its order in `classes`; if not, pass "
+            "new_classes=True to attach_exits",
+            stacklevel=3,
+        )
 
 
 def _best_model(model: MultiExitModel, folder: RunFolder, cluster: Cluster) -> MultiExitModel:

@@ -95,7 +95,7 @@ def test_nothing_is_overwritten_unasked(checkpoints, data, tmp_path, monkeypatch
     (tmp_path / "index.html").write_text("mine")
     (tmp_path / "notes.txt").write_text("mine")
     arguments = "report", checkpoints[1], data, "--out"
-    assert "add --overwrite" in error_of(*arguments, tmp_path)
+    assert "pass --overwrite" in error_of(*arguments, tmp_path)
     assert "is not a folder" in error_of(*arguments, tmp_path / "notes.txt")
     assert (tmp_path / "index.html").read_text() == "mine"
 
@@ -121,7 +121,7 @@ def test_explain_draws_each_exit_and_the_fusion(checkpoints, data, tmp_path, mon
     assert "[red]" in run(*arguments, "--target", "[red]").stdout
     with Image.open("00-gradcam.png") as figure:
         assert figure.format == "PNG"
-    assert "add --overwrite" in error_of(*arguments)
+    assert "pass --overwrite" in error_of(*arguments)
     assert "must be one of .png" in error_of(*arguments, "--out", "figure.txt")
     result = json.loads(run(*arguments, "--out", "a.svg", "--target", "$x$", "--json").stdout)
     assert [view["exit"] for view in (*result["exits"], result["fused"])] == [0, 1, 2, None]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from gcdm_fast.models import with_collaboration
-from gcdm_fast.training.dense import DenseNetwork, features, steps
+from gcdm_fast.training.dense import DenseNetwork, features, obstacle, steps
 from tests.models.helpers import FAMILIES, images_for, small_model
 from tests.models.test_stages import architectures
 from tests.training.helpers import needs_gpu, outcome, relative_error
@@ -19,7 +19,7 @@ def test_any_architecture_gives_what_autograd_gives(architecture):
     family, fields = architecture
     model = small_model(family, **fields).double()
     twin, images = copy.deepcopy(model), images_for(model, batch=8).double()
-    assert DenseNetwork.suits(twin)
+    assert obstacle(twin.train()) is None
     torch.testing.assert_close(
         outcome(twin, DenseNetwork(twin, torch.float64), images), outcome(model, model, images)
     )
@@ -101,13 +101,11 @@ def test_a_second_backward_is_an_error_and_not_zero():
         total.backward()
 
 
-def test_a_changed_model_is_left_to_autograd():
-    replaced, hooked, frozen = (small_model() for _ in range(3))
-    replaced.stages[0].head.pool.first.relu = nn.GELU()
-    hooked.stages[0].register_forward_hook(print)
-    frozen.stages[0].requires_grad_(False)
-    changed = [replaced, hooked, frozen, with_collaboration(small_model())]
-    assert not any(map(DenseNetwork.suits, changed))
+def test_a_wrong_pass_is_noticed(monkeypatch):
+    model = small_model().train()
+    monkeypatch.setattr(features.Feature, "add_grad", lambda *_: None)
+    assert obstacle(model) == "the faster pass differs from autograd on a trial batch"
+    assert "plain MSDNet or RANet" in obstacle(with_collaboration(model))
 
 
 @needs_gpu

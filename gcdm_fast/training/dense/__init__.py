@@ -1,5 +1,6 @@
 """A leaner forward and backward pass for MSDNet and RANet, with the same result."""
 
+from gcdm_fast.training.dense.fitness import obstacle
 from gcdm_fast.training.dense.network import DenseNetwork
 
-__all__ = ["DenseNetwork"]
+__all__ = ["DenseNetwork", "obstacle"]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gcdm_fast.errors import InputError
 from gcdm_fast.training.dense.trunk import Differentiate, Trunk
 
 _WARM_UP_PASSES = 3
@@ -29,7 +30,7 @@ class GraphedTrunk:
             with torch.cuda.device(images.device):
                 self._capture(self.images)
         if images.shape != self.images.shape:
-            raise ValueError(f"the graph takes {self.images.shape}, got {images.shape}")
+            raise InputError(f"the graph takes {self.images.shape}, got {images.shape}")
         self.images.copy_(images)
         self.forward_graph.replay()
         return [vector.detach() for vector in self.pooled], self._differentiate

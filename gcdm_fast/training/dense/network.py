@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from gcdm_fast.models import MultiExitModel
-from gcdm_fast.models.multiscale import MultiScaleConfig
 from gcdm_fast.training.dense.graphs import GraphedTrunk
 from gcdm_fast.training.dense.trunk import Trunk
+from gcdm_fast.training.hardware import autocast
 
 
 class DenseNetwork(nn.Module):
@@ -27,16 +27,12 @@ class DenseNetwork(nn.Module):
         self.dtype = dtype
         self.trunk = GraphedTrunk(Trunk(model)) if graphs else Trunk(model)
 
-    @staticmethod
-    def suits(model: MultiExitModel) -> bool:
-        """Whether the model is an MSDNet or RANet with no layer changed, hooked or frozen."""
-        if not isinstance(model.config, MultiScaleConfig) or model.config.collaborative:
-            return False
-        all_train = all(parameter.requires_grad for parameter in model.parameters())
-        hooked = any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
-        return all_train and not hooked and repr(model) == repr(model.config.build_empty())
-
     def forward(self, images: Tensor) -> Tensor:
+        self.model.check_images(images)
+        if images.requires_grad:  # The pass gives the parameters' gradients only.
+            with autocast(images.device, self.dtype):
+                logits: Tensor = self.model(images)
+            return logits
         pooled = _Pass.apply(self.trunk, images.to(self.dtype), *self.trunk.parameters)
         stages: Any = self.model.stages
         linears = [stage.head.linear for stage in stages]
