@@ -73,7 +73,7 @@ def train(name: str, data: str, out: Path, schedule: str) -> Path:
     else:
         settings = SCHEDULES[schedule][start]
     typer.echo(f"== {name}", err=True)
-    return gf.train(data=data, out=out / name, **settings, **changes).checkpoint
+    return gf.train(data=data, out=out / name, flip=True, **settings, **changes).checkpoint
 
 
 def claims(report: Report) -> Table:

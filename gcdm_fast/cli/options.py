@@ -57,9 +57,11 @@ Std = Annotated[str | None, typer.Option(help="Channel standard deviations, to g
 def resolve_device(name: str | None) -> "torch.device":
     import torch
 
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    from gcdm_fast.devices import preferred_device
+
     if name is None:
-        return accelerator or torch.device("cpu")
+        return preferred_device()
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
     try:
         device = torch.device(name)
     except RuntimeError as error:

@@ -19,6 +19,8 @@ from gcdm_fast.data.loader import default_workers, read_ahead
 FEWEST_IMAGES = 16
 _MOST_PER_CLASS, _LEAST_SAMPLED_PER_CLASS, _SAMPLED = 100, 24, 5000
 _SIDE = 32
+# The box filter breaks ties to one side, which would give every image a direction.
+_FILTER = Image.Resampling.BILINEAR
 # Photographs have a slight direction too, from light and from writing.
 _HARMLESS_ACCURACY = 0.7
 _STANDARD_ERRORS = 2.5
@@ -40,7 +42,7 @@ def mirror_safe_labels(images: LabelledImages) -> set[int]:
     }
 
     def thumbnails(indices: list[int]) -> Tensor:
-        small = [images.read(i).resize((_SIDE, _SIDE), Image.Resampling.BOX) for i in indices]
+        small = [images.read(i).resize((_SIDE, _SIDE), _FILTER) for i in indices]
         pixels = np.stack([np.asarray(image.convert("RGB")) for image in small])
         return torch.from_numpy(pixels).permute(0, 3, 1, 2).float()
 

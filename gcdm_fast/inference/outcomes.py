@@ -88,7 +88,8 @@ def labelled_logits(runtimes: Runtimes, loader: Loader) -> Iterator[tuple[Tensor
 
 
 def checked_labels(labels: Tensor, batch: int, classes: int) -> Tensor:
-    labels = torch.as_tensor(labels)
+    if not isinstance(labels, Tensor):
+        labels = torch.as_tensor(labels, device="cpu")
     if labels.shape != (batch,) or labels.is_floating_point():
         raise InputError(
             f"labels must be {batch} integers, one for each image; "

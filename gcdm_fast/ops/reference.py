@@ -98,7 +98,7 @@ def _js(evidence: Tensor, options: LossOptions) -> Tensor:
         total = total + (log_p.exp() * p_ratio + log_q.exp() * q_ratio).sum(-1) / (2 * len(rates))
     # Rounding can leave nearly equal exits just below zero. They keep their gradient.
     total = total - total.detach().clamp(max=0)
-    # Not F.pad, which in torch 2.9 refuses an empty batch.
+    # Not F.pad, which in older torch refuses an empty batch.
     return torch.cat([total, torch.zeros_like(evidence[-1:, :, 0])])
 
 

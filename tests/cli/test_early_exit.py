@@ -8,6 +8,7 @@ from itertools import count, islice
 
 import pytest
 import torch
+from PIL import Image
 from typer.testing import CliRunner
 
 import gcdm_fast as gf
@@ -67,7 +68,11 @@ def test_calibrate_uses_the_split_that_training_held_out(model, tmp_path):
     run("train", "pets", "--model", "msdnet_cifar_tiny", "--epochs", 1, "--out", "run")
     common = ["run/best.safetensors", "--budget", 0.5, "--out", "p.json", "--overwrite", "--json"]
     assert json.loads(run("calibrate", *common, "pets").stdout)["calibration"]["images"] < 10
-    write_classes(tmp_path / "others", {"cat": 2, "dog": 1})
+    write_classes(tmp_path / "copies", {"cat": 2, "dog": 1})
+    assert "trained on every image" in run("calibrate", *common, "copies", fails=True).stderr
+    for number, name in enumerate(["cat", "cat", "dog"]):
+        (tmp_path / "others/test" / name).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (9, 9), (number, 7, 7)).save(tmp_path / f"others/test/{name}/{number}.png")
     assert "--all-images" in run("calibrate", *common, "others", fails=True).stderr
     other = run("calibrate", *common, "others", "--all-images")
     assert json.loads(other.stdout)["calibration"]["images"] == 3

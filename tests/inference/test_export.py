@@ -52,3 +52,12 @@ def test_nothing_is_overwritten_or_left_half_done(tmp_path, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         gf.export_onnx(small_model(), tmp_path / "new")
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_an_existing_folder_is_filled_in_place_as_a_mount_point_must_be(tmp_path):
+    (tmp_path / "lost+found").mkdir()
+    inode = tmp_path.stat().st_ino
+    gf.export_onnx(small_model(layers_per_block=[1]), tmp_path)
+    assert tmp_path.stat().st_ino == inode
+    names = {"lost+found", "model.json", "policy.json", "stage_0.onnx"}
+    assert {path.name for path in tmp_path.iterdir()} == names

@@ -145,7 +145,8 @@ def test_every_torchvision_weight_set_gets_its_own_transforms():
     }
     for name, transforms in by_transforms.values():
         ours = pretrained_preprocessing(nn.Identity(), name)
-        torch.testing.assert_close(ours(image), transforms(image), rtol=0, atol=0.06, msg=name)
+        grey_level = 1 / 255 / min(transforms.std)
+        assert (ours(image) - transforms(image)).abs().max() < 3.1 * grey_level, name
 
 
 def test_a_backbone_without_a_classifier():

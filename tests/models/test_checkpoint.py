@@ -122,3 +122,9 @@ def test_a_cut_off_file_is_refused(path, length):
     path.write_bytes(path.read_bytes()[:length])
     with pytest.raises(ValueError, match="not a whole checkpoint"):
         load_model(path)
+
+
+def test_a_version_1_model_that_dropped_its_backbones_end_keeps_its_exits():
+    model = load_model(DATA / "version1_cut_short.safetensors")
+    logits = model(normal_draws("images", [1, *model.input_shape]))
+    torch.testing.assert_close(logits, torch.tensor(model.metadata["logits"]), rtol=0, atol=1e-4)

@@ -27,7 +27,7 @@ CHANGES = {
     "has a hook": lambda m: m.stages[0].head.register_full_backward_hook(
         lambda _, g, __: (0 * g[0],)
     ),
-    "a hook": lambda m: prune.l1_unstructured(unit(m).conv, "weight", 0.5),
+    "a hook": lambda m: prune.ln_structured(unit(m).conv, "weight", 0.5, n=1, dim=1),
     "shared": share_a_layer,
     "frozen": lambda m: m.stages[0].body.requires_grad_(False),
     "changed": lambda m: setattr(unit(m), "relu", nn.GELU()),

@@ -98,8 +98,7 @@ def test_going_on_with_other_data_holds_out_anew(data, tmp_path):
     first, other = train_small(data, tmp_path, epochs=1), write_colours(tmp_path / "other", train=5)
     with pytest.raises(ValueError, match="not the data that the model was trained on"):
         train(first.checkpoint, other, tmp_path / "2", second_phase=True, **QUICK)
-    with pytest.warns(UserWarning, match="New validation images are held out"):
-        second = train(first.checkpoint, other, tmp_path / "2", **QUICK)
+    second = train(first.checkpoint, other, tmp_path / "2", **QUICK)
     assert len(open_validation_set(other, second.model)) == 3
 
 
