@@ -25,7 +25,8 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_native NO_EXTRAS
   csrc/binding/kernels.cpp csrc/binding/module.cpp csrc/binding/network.cpp
-  csrc/binding/training.cpp csrc/cpu/cpu.cpp csrc/network/network.cpp csrc/training/layers.cpp)
+  csrc/binding/training.cpp csrc/cpu/cpu.cpp csrc/network/kernels.cpp csrc/network/network.cpp
+  csrc/training/layers.cpp)
 
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)
@@ -34,21 +35,25 @@ endif()
 
 # The kernels are compiled once for each instruction set, with `flags`.
 function(add_cpu_kernels name flags)
-  add_library(cpu_${name} OBJECT csrc/training/kernels.cpp ${ARGN})
-  target_compile_definitions(cpu_${name} PRIVATE
-    GCDM_RUNNER=run_${name} GCDM_STEPS=steps_${name} GCDM_TRAINING=kernels_${name})
+  add_library(cpu_${name} OBJECT csrc/network/dots.cpp ${ARGN})
+  target_compile_definitions(cpu_${name} PRIVATE GCDM_RUNNER=run_${name} GCDM_STEPS=steps_${name}
+    GCDM_DOTS=dots_${name} GCDM_TRAINING=kernels_${name})
   target_compile_options(cpu_${name} PRIVATE ${flags})
   target_link_libraries(_native PRIVATE cpu_${name})
 endfunction()
 
-set(inference csrc/cpu/kernels.cpp csrc/network/steps.cpp)
-add_cpu_kernels(baseline "" ${inference})
+set(all_kernels csrc/cpu/kernels.cpp csrc/network/steps.cpp csrc/training/kernels.cpp)
+add_cpu_kernels(baseline "" ${all_kernels})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  add_cpu_kernels(avx2 "${avx2}" ${inference})
-  add_cpu_kernels(avx512 "${avx512}" ${inference})
-  add_cpu_kernels(avx512_bf16 "${avx512};-mavx512bf16;-DGCDM_BFLOAT16")
+  add_cpu_kernels(avx2 "${avx2}" ${all_kernels})
+  add_cpu_kernels(avx2_vnni "${avx2};-mavxvnni")
+  add_cpu_kernels(avx512 "${avx512}" ${all_kernels})
+  add_cpu_kernels(avx512_vnni "${avx512};-mavx512vnni")
+  add_cpu_kernels(avx512_bf16 "${avx512};-mavx512bf16;-DGCDM_BFLOAT16" csrc/training/kernels.cpp)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_cpu_kernels(neon_dot -march=armv8.2-a+dotprod)
 endif()
 
 include(CheckCXXSymbolExists)

@@ -23,6 +23,12 @@ def pytest_addoption(parser):
     group.addoption("--shard", default="0/1", help="I/N: run every Nth benchmark, from the Ith")
     group.addoption("--lock", type=Path, help="processes that share this file are timed in turn")
     group.addoption("--checkpoint", type=Path, action="append", default=[], help="a trained model")
+    group.addoption(
+        "--peers", type=Path, help="keep the exported and quantised peers in this folder"
+    )
+    group.addoption(
+        "--no-compile", action="store_true", help="leave torch.compile out of the CPU's model peers"
+    )
     group.addoption("--test-data", help="the test images of every --checkpoint")
     group.addoption(
         "--images", type=int, default=256, help="images for the fusion overhead; the paper: 50000"
@@ -64,6 +70,11 @@ def record(request, benchmark):
     if path := request.config.getoption("--scores"):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(request.config.stash[_SCOREBOARD].as_json(), indent=1) + "\n")
+
+
+@pytest.fixture
+def peer_folder(request, tmp_path):
+    return request.config.getoption("--peers") or tmp_path
 
 
 @pytest.fixture

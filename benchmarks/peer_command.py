@@ -4,7 +4,10 @@ python -m benchmarks.peer_command MODEL.onnx FOLDER PREPROCESSING_JSON
 """
 
 import json
+import os
 import sys
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import onnxruntime
 import torch

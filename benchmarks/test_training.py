@@ -11,6 +11,7 @@ import gcdm_fast as gf
 from benchmarks import peers
 from benchmarks.memory import peak_bytes
 from benchmarks.timing import DEVICE, synchronize
+from gcdm_fast.cli.allocator import keep_freed_memory
 from gcdm_fast.data import ClassFolders
 from gcdm_fast.data.augmentation import Augmentation
 from gcdm_fast.data.batches import TrainingBatches
@@ -25,7 +26,8 @@ RATE = 0.01
 
 @pytest.fixture(autouse=True)
 def tuned():
-    """The allocator's or cuDNN's settings, as `train` makes them for the whole process."""
+    """The allocator's or cuDNN's settings, as the `train` command makes them."""
+    keep_freed_memory()
     with tuned_for_training(DEVICE):
         yield
 
@@ -35,9 +37,9 @@ def random_batch(model, batch):
     return images, torch.randint(model.num_classes, (batch,), device=DEVICE)
 
 
-def ours(preset, precision, batch=DEFAULTS.batch_size):
+def ours(preset, precision, batch=DEFAULTS.batch_size, **changes):
     model = gf.create_model(preset).to(DEVICE)
-    trainer = Trainer(model, Recipe(precision=precision))
+    trainer = Trainer(model, Recipe(precision=precision, **changes))
     return partial(trainer.step, *random_batch(model, batch), RATE)
 
 
@@ -65,7 +67,11 @@ def rivals(preset):
         "textbook": partial(textbook, preset),
         "default": partial(ours, preset, "auto"),
         "float32": partial(ours, preset, "float32"),
-    }
+    } | (
+        {"Triton kernels": partial(ours, preset, "auto", triton_kernels=True)}
+        if DEVICE.type == "cuda"
+        else {}
+    )
 
 
 def case_name(preset, name):

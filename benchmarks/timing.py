@@ -10,6 +10,8 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 # A GPU's timings scatter far less than a shared processor's.
 _TURN_SECONDS = 0.002 if DEVICE.type == "cuda" else 0.01
+_LONG_CALL = 0.3
+PAUSE = 0.03
 
 Call = Callable[[], object]
 
@@ -33,18 +35,24 @@ def take_turns(
     rounds: int = 15,
     turn_seconds: float = _TURN_SECONDS,
     warm_up: bool = True,
+    pause: float = 0.0,
 ) -> dict[str, float]:
     """Each rival's median seconds per call.
 
-    A turn repeats its call for about `turn_seconds`, or without `warm_up` makes it once.
+    A turn repeats its call for about `turn_seconds`, or without `warm_up` makes it once. A `pause`
+    before it lets the last rival's threads stop spinning.
     """
     repeats = dict.fromkeys(rivals, 1)
     for name, call in rivals.items() if warm_up else ():
-        call()
-        repeats[name] = max(1, int(turn_seconds / seconds_per_call(call, 2)))
+        if seconds_per_call(call) < _LONG_CALL:
+            repeats[name] = max(1, int(turn_seconds / seconds_per_call(call, 2)))
     samples: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, call in rivals.items():
+            if pause and torch.get_num_threads() > 1:
+                time.sleep(pause)
+                if repeats[name] > 1:
+                    call()
             samples[name].append(seconds_per_call(call, repeats[name]))
     return {name: statistics.median(times) for name, times in samples.items()}
 

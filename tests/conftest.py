@@ -4,6 +4,10 @@ import os
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+# The documented export example imports ONNX Runtime itself.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import pytest
 import torch
 from hypothesis import settings
 
@@ -13,3 +17,11 @@ settings.load_profile("seeded")
 if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined.
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    """The engine remembers there which runtime was fastest."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstring>
+#include <cmath>
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -25,7 +25,7 @@ class Network::Worker {
  public:
   Worker(const Network& network, const Request& request, int group_size, float* memory)
       : program_(network.program_),
-        instructions_(network.instructions_),
+        kernels_(network.kernels_),
         request_(request),
         group_size_(group_size),
         scratch_(memory),
@@ -60,18 +60,18 @@ class Network::Worker {
   }
 
   void compute(int part, int parts) const {
-    const Share share{samples_.data(), static_cast<int>(running_.size()), part, parts};
+    const Share share{samples_.data(), static_cast<int>(running_.size()), part, parts,
+                      request_.image_strides + 1};
     const auto wait_for_team = [&] {
       if (parts > 1) {
 #pragma omp barrier
       }
     };
     const std::vector<Step>& steps = program_.stages[stage_].steps;
-    if (stage_ == 0) load_images(share);
     // Even in a stage with no steps, all must have read this worker before one moves it on.
     wait_for_team();
     for (const Step& step : steps) {
-      instructions_.steps->run(step, share);
+      runner_of(step)(step, share);
       wait_for_team();
     }
   }
@@ -81,7 +81,9 @@ class Network::Worker {
     const Place place = program_.stages[stage_].logits;
     for (size_t i = 0; i < running_.size(); ++i) {
       const Running one = running_[i];
-      float* const logits = samples_[i].memory[place.memory] + place.offset;
+      auto* const logits =
+          reinterpret_cast<float*>(samples_[i].memory[place.memory] + place.offset);
+      if (*samples_[i].is_spoiled) std::fill_n(logits, program_.classes, NAN);
       if (request_.logits) {
         const int64_t row = int64_t{stage_} * request_.samples + one.index;
         std::copy_n(logits, program_.classes, request_.logits + row * program_.classes);
@@ -121,8 +123,24 @@ class Network::Worker {
                                !(request_.confidence[index] >= request_.thresholds[stage]));
   }
 
+  StepRunner runner_of(const Step& step) const {
+    if (step.kind != Kind::kConvolution || step.input.element == Element::kFloat32) {
+      return kernels_.steps->run;
+    }
+    return step.input.element == Element::kByte ? kernels_.bytes->convolve : kernels_.bfloat16;
+  }
+
   void start(Running one) {
-    samples_[running_.size()] = {{scratch_ + running_.size() * program_.scratch_size, one.kept}};
+    const auto bytes = [](const float* at) {
+      return reinterpret_cast<char*>(const_cast<float*>(at));
+    };
+    auto* const is_spoiled = reinterpret_cast<int32_t*>(one.kept + program_.classes);
+    if (stage_ == 0) *is_spoiled = 0;
+    samples_[running_.size()] = {
+        {bytes(scratch_ + running_.size() * program_.scratch_size), bytes(one.kept),
+         bytes(request_.images + one.index * request_.image_strides[0]),
+         bytes(request_.outgoing + one.index * program_.outgoing_size), bytes(program_.constants)},
+        is_spoiled};
     running_.push_back(one);
   }
 
@@ -149,24 +167,6 @@ class Network::Worker {
     return true;
   }
 
-  void load_images(Share share) const {
-    const int64_t* const strides = request_.image_strides;
-    const Place place = program_.input;
-    const int64_t rows = int64_t{share.count} * program_.height;
-    for (int64_t row = rows * share.part / share.parts; row < rows * (share.part + 1) / share.parts;
-         ++row) {
-      const int64_t i = row / program_.height, y = row % program_.height;
-      const float* const source = request_.images + running_[i].index * strides[0] + y * strides[2];
-      float* const target =
-          samples_[i].memory[place.memory] + place.offset + y * program_.width * place.pixel_stride;
-      for (int channel = 0; channel < program_.channels; ++channel) {
-        for (int x = 0; x < program_.width; ++x) {
-          target[x * place.pixel_stride + channel] = source[channel * strides[1] + x * strides[3]];
-        }
-      }
-    }
-  }
-
   void fuse(Running one, float* logits) const {
     Fusion job;
     job.logits.exits = job.logits.samples = job.logits.class_stride = 1;
@@ -179,12 +179,12 @@ class Network::Worker {
     job.confidence = request_.confidence + one.index;
     job.uncertainty = request_.uncertainty + one.index;
     job.softmax_score = request_.softmax_score;
-    instructions_.runner(&job, {0, 1, scratch_ + group_size_ * program_.scratch_size});
+    kernels_.fusion(&job, {0, 1, scratch_ + group_size_ * program_.scratch_size});
     request_.exit[one.index] = stage_;
   }
 
   const Program& program_;
-  const cpu::InstructionSet& instructions_;
+  const Kernels& kernels_;
   const Request& request_;
   int group_size_;
   float* scratch_;
@@ -195,23 +195,18 @@ class Network::Worker {
   std::vector<Sample> samples_;
 };
 
-Network::Network(Program program, cpu::InstructionSet instructions)
-    : program_(std::move(program)), instructions_(std::move(instructions)) {
+Network::Network(Program program, Kernels kernels)
+    : program_(std::move(program)), kernels_(std::move(kernels)) {
   int64_t macs = 0, steps = 0;
-  size_t widest = 0;
   for (const Stage& stage : program_.stages) {
     for (const Step& step : stage.steps) {
-      const int depth = step.kind == Kind::kConvolution ? step.in_channels : 1;
-      macs += int64_t{step.pixels} * step.taps * depth * step.out_channels;
-      widest = std::max<size_t>(widest, step.in_channels);
+      const int64_t bytes = int64_t{step.in_channels} * size_of(step.input.element);
+      const int64_t depth = step.kind == Kind::kConvolution ? (bytes + 3) / 4 : 1;
+      macs += int64_t{step.pixels} * step.taps * depth * step.out_channels * step.groups;
       ++steps;
     }
   }
   macs_per_step_ = macs / std::max<int64_t>(steps, 1);
-  zeros_.resize(widest);
-  for (Stage& stage : program_.stages) {
-    for (Step& step : stage.steps) step.zeros = zeros_.data();
-  }
 }
 
 Profile Network::run(const Request& request, int max_threads) {

@@ -15,6 +15,18 @@
 
 namespace gcdm::network {
 
+// The kernels of one processor.
+struct Kernels {
+  std::string name;
+  cpu::SliceRunner fusion;
+  const StepKernels* steps;
+  const ByteKernel* bytes;
+  StepRunner bfloat16 = nullptr;
+};
+
+// Those that this processor can run, the fastest first.
+std::vector<Kernels> available_kernels();
+
 struct Stage {
   std::vector<Step> steps;
   Place logits;
@@ -22,11 +34,12 @@ struct Stage {
 
 struct Program {
   std::vector<Stage> stages;
-  Place input;
   int channels, height, width;
   int classes;
-  // Per sample, in floats. Kept memory starts with the fused evidence.
-  int64_t scratch_size, kept_size;
+  // Per sample, in floats. Kept memory starts with the fused evidence and the sample's flag.
+  int64_t scratch_size, kept_size, outgoing_size;
+  // Features that do not depend on the image.
+  const float* constants;
   // How many samples a thread takes through a stage together.
   int group_size;
 };
@@ -38,6 +51,8 @@ struct Request {
   int first_stage, end_stage;
   // [samples, kept_size], to go on in a later request; else null.
   float* kept;
+  // [samples, outgoing_size], for another runtime to go on from.
+  float* outgoing;
   // One for each stage; NaN where none may leave.
   const float* thresholds;
   bool softmax_score;
@@ -56,7 +71,7 @@ struct Profile {
 
 class Network {
  public:
-  Network(Program program, cpu::InstructionSet instructions);
+  Network(Program program, Kernels kernels);
 
   const Program& program() const { return program_; }
 
@@ -75,8 +90,7 @@ class Network {
   void return_workspace(Workspace workspace);
 
   Program program_;
-  cpu::InstructionSet instructions_;
-  std::vector<float> zeros_;
+  Kernels kernels_;
   int64_t macs_per_step_;
   // Kept for the next request, since faulting in fresh pages takes as long as a small network.
   std::mutex mutex_;

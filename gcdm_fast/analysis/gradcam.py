@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from gcdm_fast.analysis.extra import require
 from gcdm_fast.errors import InputError
-from gcdm_fast.inference.folding import frozen_copy
+from gcdm_fast.inference.copies import frozen_copy
 from gcdm_fast.models import MultiExitModel
 from gcdm_fast.models.attached import AttachedConfig
 from gcdm_fast.models.staged import Stage

@@ -1,7 +1,8 @@
 """Batches for a command to go through, behind a progress bar."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from rich.console import Console
 from rich.markup import escape
@@ -31,7 +32,18 @@ def tracked_batches(
     loader = ImageLoader(
         dataset, model.preprocessing, batch_size=batch_size, workers=workers, device=device
     )
-    return tracked(description, loader)
+    return _Tracked(description, loader)
+
+
+@dataclass
+class _Tracked(Generic[Batch]):
+    """It can be gone through more than once."""
+
+    description: str
+    batches: Iterable[Batch]
+
+    def __iter__(self) -> Iterator[Batch]:
+        return iter(tracked(self.description, self.batches))
 
 
 def tracked(description: str, batches: Iterable[Batch]) -> Iterable[Batch]:

@@ -17,6 +17,7 @@ from gcdm_fast.files import check_writable
 if TYPE_CHECKING:
     from gcdm_fast.inference import ExitPolicy
     from gcdm_fast.inference.calibration import Method
+    from gcdm_fast.inference.precision import Request
     from gcdm_fast.ops.decision import Score
 
 
@@ -33,6 +34,9 @@ def calibrate(
     confidence: Annotated[float, typer.Option(help="That the drop holds on new images.")] = 0.95,
     method: Annotated[str, typer.Option(help="geometric or search.")] = "geometric",
     score: options.Score = "margin",
+    precision: Annotated[
+        str, typer.Option(help="float32, bfloat16, int8, or auto for the fastest that is accurate.")
+    ] = "float32",
     all_images: Annotated[
         bool,
         typer.Option(
@@ -67,6 +71,7 @@ def calibrate(
         confidence=confidence,
         method=cast("Method", method),
         score=cast("Score", score),
+        precision=cast("Request", precision),
     )
     inference.save_policy(policy, out)
     if as_json:
@@ -78,10 +83,11 @@ def calibrate(
 def _show(policy: "ExitPolicy", source: str, out: str) -> None:
     result = policy.calibration
     assert result is not None
-    table = figures_table("Exit", "Threshold", "Leaving (%)")
-    thresholds = [f"{threshold:.4g}" for threshold in policy.thresholds]
-    for number, row in enumerate(zip([*thresholds, ""], result.exit_shares, strict=True), 1):
-        table.add_row(str(number), row[0], f"{100 * row[1]:.1f}")
+    table = figures_table("Exit", "Precision", "Threshold", "Leaving (%)")
+    thresholds = [f"{threshold:.4g}" for threshold in policy.plan_thresholds or policy.thresholds]
+    for index, row in enumerate(zip([*thresholds, ""], result.exit_shares, strict=True)):
+        precision = policy.plan.precisions[index] if policy.plan else policy.precision
+        table.add_row(str(index + 1), precision, row[0], f"{100 * row[1]:.1f}")
     typer.echo(f"{result.images:,} images from {source}")
     Console().print(table)
     typer.echo(

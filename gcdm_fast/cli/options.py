@@ -1,7 +1,7 @@
 """Arguments and options that commands share, and what they resolve to."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -10,6 +10,7 @@ from gcdm_fast.errors import InputError
 if TYPE_CHECKING:
     import torch
 
+    from gcdm_fast.inference import EarlyExit
     from gcdm_fast.models import MultiExitModel
 
 Checkpoint = Annotated[
@@ -46,6 +47,11 @@ Classes = Annotated[
 ]
 Policy = Annotated[
     Path | None, typer.Option(help="An exit policy from `calibrate`.", show_default="no early exit")
+]
+Runtime = Annotated[str, typer.Option(help="auto, native, onnxruntime, openvino or torch.")]
+Precision = Annotated[
+    str | None,
+    typer.Option(help="float32, bfloat16, float16 or int8.", show_default="the policy's"),
 ]
 Score = Annotated[str, typer.Option(help="The confidence to leave by: margin or softmax.")]
 Mean = Annotated[
@@ -105,6 +111,15 @@ def open_model(
             f"{checkpoint} does not say how its images were normalised; give --mean and --std"
         )
     return model
+
+
+def open_engine(
+    model: "MultiExitModel", policy: Path | None, runtime: Any, precision: Any
+) -> "EarlyExit":
+    from gcdm_fast.inference import EarlyExit, load_policy
+
+    exit_policy = load_policy(policy) if policy else None
+    return EarlyExit(model, exit_policy, runtime=runtime, precision=precision)
 
 
 def numbers(option: str, text: str) -> tuple[float, ...]:

@@ -29,7 +29,8 @@ def predict(
     policy: options.Policy = None,
     as_json: options.AsJson = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV instead of a table.")] = False,
-    bfloat16: Annotated[bool, typer.Option("--bfloat16", help="Compute in bfloat16.")] = False,
+    runtime: options.Runtime = "auto",
+    precision: options.Precision = None,
     device: options.Device = None,
     batch_size: options.BatchSize = None,
     workers: options.Workers = None,
@@ -40,13 +41,12 @@ def predict(
     """Classify images. With a policy, each runs only as far as it needs to."""
     if as_json and as_csv:
         raise InputError("give --json or --csv, not both")
-    import torch
-
-    from gcdm_fast.inference import EarlyExit, load_policy, predict_files
+    from gcdm_fast.inference import predict_files
 
     model = options.open_model(checkpoint, options.resolve_device(device), classes, mean, std)
-    exit_policy = load_policy(policy) if policy else None
-    engine = EarlyExit(model, exit_policy, dtype=torch.bfloat16 if bfloat16 else None)
+    engine = options.open_engine(model, policy, runtime, precision)
+    if engine.policy and precision is None and engine.precision != engine.policy.precision:
+        typer.echo(f"Running in {engine.precision}: {printable(str(engine.reason))}", err=True)
     failures = 0
 
     def reporting_failures(results: Iterable["FilePrediction"]) -> Iterator["FilePrediction"]:

@@ -9,6 +9,7 @@ import typer
 from rich.console import Console
 
 from gcdm_fast.cli import options
+from gcdm_fast.cli.allocator import keep_freed_memory
 from gcdm_fast.cli.errors import printable
 from gcdm_fast.cli.tables import by_exit_table
 from gcdm_fast.errors import InputError
@@ -98,6 +99,7 @@ def train(
     changes = dict(map(_setting, settings or ()))
     changes |= {name: value for name, value in named.items() if value is not None}
     check_changes(recipe, changes)  # Or a name such as `out` would reach the call's own arguments.
+    keep_freed_memory()
     result = training.train(
         model,
         data,

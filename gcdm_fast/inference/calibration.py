@@ -2,9 +2,11 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Literal
+from functools import partial
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gcdm_fast import fields
 from gcdm_fast.data import ImageLoader
@@ -12,15 +14,19 @@ from gcdm_fast.data.sources import without_trained
 from gcdm_fast.errors import InputError
 from gcdm_fast.inference.guarantee import within_accuracy_drop
 from gcdm_fast.inference.label_check import label_problem
-from gcdm_fast.inference.outcomes import Loader, Outcomes, labelled_logits
+from gcdm_fast.inference.outcomes import Loader, Outcomes, checked_labels
 from gcdm_fast.inference.policy import Calibration, ExitPolicy, fingerprint
+from gcdm_fast.inference.precision import SAMPLE_SIZE, Request, full_depth_seconds, lower_precisions
 from gcdm_fast.inference.runtimes import Runtimes
+from gcdm_fast.inference.sample import sample_of
 from gcdm_fast.inference.thresholds import FAMILIES, within_budget
 from gcdm_fast.models import MultiExitModel, count_macs
 from gcdm_fast.ops import decide
 from gcdm_fast.ops.decision import SCORES, Score
 
 Method = Literal["geometric", "search"]
+
+_HALF_A_POINT = 0.005
 
 
 def calibrate(
@@ -32,6 +38,7 @@ def calibrate(
     confidence: float = 0.95,
     method: Method = "geometric",
     score: Score = "margin",
+    precision: Request = "float32",
 ) -> ExitPolicy:
     """Make a policy from (images, labels) batches that training never saw. Give one of:
 
@@ -41,47 +48,64 @@ def calibrate(
             fraction: 0.005 is half a point. It holds on new images, with `confidence`.
 
     `method` is "geometric", the paper's exit shares, or "search", which tunes each threshold.
+
+    `precision` may also be "bfloat16", "int8", or "auto" for the fastest that keeps the accuracy,
+    or with a budget stays within half a point of float32's. The drop includes what it costs.
     """
     runtimes = Runtimes(model)
     macs = count_macs(model)
     _check_request(macs, budget, max_accuracy_drop, confidence, method)
     fields.choice("score", score, SCORES)
+    fields.choice("precision", precision, get_args(Request))
     sizes: set[tuple[int, int]] = set()
-    parts, labels, answers = [], [], []
-    for logits, truth in labelled_logits(runtimes, _noting_sizes(_unseen(loader, model), sizes)):
-        decision = decide(logits, score)
-        parts.append(Outcomes.from_answers(decision.label, decision.confidence, truth))
-        labels.append(truth.cpu().numpy())
-        answers.append(decision.label[-1].cpu().numpy())
-    outcomes = Outcomes.join(parts)
-    thresholds = choose_thresholds(
-        outcomes,
-        macs,
-        budget=budget,
-        max_accuracy_drop=max_accuracy_drop,
-        confidence=confidence,
-        method=method,
+    sample, batches = sample_of(
+        _unseen(loader, model), 0 if precision == "float32" else SAMPLE_SIZE
     )
-    exits = outcomes.exits(thresholds)
-    if problem := label_problem(np.concatenate(labels), np.concatenate(answers)):
+    rivals = [runtimes, *(lower_precisions(runtimes, sample, precision) if sample else [])]
+    measured, problem = _measure(rivals, _noting_sizes(batches, sizes), score)
+
+    # Each rival is one more chance to pass by luck, so they share what may go wrong.
+    each_confidence = 1 - (1 - confidence) / len(rivals) if rivals[1:] else confidence
+    fit = partial(_fit, macs, budget, max_accuracy_drop, each_confidence, method)
+    own = fit(measured[0], None)
+    assert own is not None
+    fits = [own, *(fit(outcomes, measured[0].correct[-1]) for outcomes in measured[1:])]
+    best = len(rivals) - 1
+    if precision == "auto":
+        least = own.accuracy - _HALF_A_POINT if max_accuracy_drop is None else 0
+        # Labels that are not the model's cannot show what a precision costs.
+        holding = {
+            i: f for i, f in enumerate(fits[: 1 if problem else None]) if f and f.accuracy >= least
+        }
+        seconds = full_depth_seconds(rivals, sample)
+        best = min(holding, key=lambda i: holding[i].macs * seconds[i])
+    if (chosen := fits[best]) is None:
+        raise InputError(
+            f"even with no early exit, {precision} cannot be shown to lose under "
+            f"{max_accuracy_drop} of top-1 on {len(measured[0]):,} images; "
+            'give more images, or `precision` "auto"'
+        )
+    if problem:
         # Geometric shares for a budget are set without the labels, and so is leaving at the end.
-        if (budget is None or method == "search") and exits.min() < model.num_exits - 1:
+        if (budget is None or method == "search") and (best or own.macs < 1):
             raise InputError(problem)
         warnings.warn(problem, stacklevel=2)
     heights, widths = zip(*sizes, strict=True)
     calibration = Calibration(
         method=method,
-        images=len(outcomes),
+        images=len(measured[0]),
         budget=None if budget is None else float(budget),
         max_accuracy_drop=None if max_accuracy_drop is None else float(max_accuracy_drop),
         confidence=None if max_accuracy_drop is None else float(confidence),
-        macs=float(np.take(macs, exits).mean() / macs[-1]),
-        accuracy=float(outcomes.correct_at(exits).mean()),
-        full_accuracy=float(outcomes.correct[-1].mean()),
-        exit_shares=tuple(np.bincount(exits, minlength=len(macs)) / len(outcomes)),
+        macs=chosen.macs,
+        accuracy=chosen.accuracy,
+        full_accuracy=float(measured[0].correct[-1].mean()),
+        exit_shares=chosen.exit_shares,
     )
     return ExitPolicy(
-        thresholds=tuple(thresholds),
+        thresholds=own.thresholds,
+        plan=rivals[best].plan,
+        plan_thresholds=chosen.thresholds if best else None,
         score=score,
         model=fingerprint(model),
         preprocessing=model.preprocessing,
@@ -101,14 +125,61 @@ def choose_thresholds(
 ) -> list[float]:
     """`calibrate`, for outcomes that are already at hand."""
     _check_request(macs, budget, max_accuracy_drop, confidence, method)
+    fit = _fit(macs, budget, max_accuracy_drop, confidence, method, outcomes, None)
+    assert fit is not None
+    return list(fit.thresholds)
+
+
+class _Fit(NamedTuple):
+    """Thresholds, and what they do on the images."""
+
+    thresholds: tuple[float, ...]
+    macs: float
+    accuracy: float
+    exit_shares: tuple[float, ...]
+
+
+def _fit(
+    macs: Sequence[int],
+    budget: float | None,
+    drop: float | None,
+    confidence: float,
+    method: Method,
+    outcomes: Outcomes,
+    baseline: NDArray[np.bool_] | None,
+) -> _Fit | None:
     if spoiled := np.count_nonzero(np.isnan(outcomes.confidence[-1])):
         raise InputError(f"the logits of {spoiled} of the {len(outcomes)} images are not finite")
-    costs = np.divide(macs, macs[-1])
-    if max_accuracy_drop is not None:
-        return within_accuracy_drop(
-            FAMILIES[method], outcomes, costs, max_accuracy_drop, confidence
-        )
-    return within_budget(FAMILIES[method], outcomes, costs, budget or 0)
+    costs, family = np.divide(macs, macs[-1]), FAMILIES[method]
+    thresholds = (
+        within_budget(family, outcomes, costs, budget or 0)
+        if drop is None
+        else within_accuracy_drop(family, outcomes, costs, drop, confidence, baseline)
+    )
+    if thresholds is None:
+        return None
+    exits = outcomes.exits(thresholds)
+    shares = np.bincount(exits, minlength=len(macs)) / len(outcomes)
+    spent, accuracy = np.take(macs, exits).mean() / macs[-1], outcomes.correct_at(exits).mean()
+    return _Fit(tuple(thresholds), float(spent), float(accuracy), tuple(shares))
+
+
+def _measure(
+    rivals: Sequence[Runtimes], loader: Loader, score: Score
+) -> tuple[list[Outcomes], str | None]:
+    """Each rival's outcomes in one pass over the images, and what is wrong with the labels."""
+    parts: list[list[Outcomes]] = [[] for _ in rivals]
+    labels, answers = [], []
+    for images, truth in loader:
+        decisions = [decide(rival.logits(images), score) for rival in rivals]
+        truth = checked_labels(truth, len(images), rivals[0].model.num_classes)
+        for own, decision in zip(parts, decisions, strict=True):
+            own.append(Outcomes.from_answers(decision.label, decision.confidence, truth))
+        labels.append(truth.cpu().numpy())
+        answers.append(decisions[0].label[-1].cpu().numpy())
+    if not sum(map(len, labels)):
+        raise InputError("the loader gave no images")
+    return [*map(Outcomes.join, parts)], label_problem(*map(np.concatenate, (labels, answers)))
 
 
 def _unseen(loader: Loader, model: MultiExitModel) -> Loader:

@@ -4,15 +4,18 @@ import time
 import warnings
 from collections.abc import Iterator
 from numbers import Integral
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
+from gcdm_fast import fields
 from gcdm_fast.errors import InputError
+from gcdm_fast.graph.nodes import UnsupportedModelError
 from gcdm_fast.inference.policy import ExitPolicy
-from gcdm_fast.inference.runtime import Prediction, Profile, Runtime
-from gcdm_fast.inference.runtimes import RuntimeName, Runtimes
+from gcdm_fast.inference.runtimes import Runtimes
+from gcdm_fast.inference.runtimes.interface import Prediction, Profile, Runtime
+from gcdm_fast.inference.runtimes.plan import Precision, PrecisionPlan, RuntimeName, StageChoice
 from gcdm_fast.inference.thresholds import never
 from gcdm_fast.models import MultiExitModel
 
@@ -23,6 +26,9 @@ class _Rule(NamedTuple):
     policy: ExitPolicy | None
     thresholds: tuple[float, ...]
     softmax_score: bool
+    runtimes: Runtimes
+    stages: list[StageChoice]
+    reason: str | None
 
 
 class EarlyExit:
@@ -32,14 +38,16 @@ class EarlyExit:
 
     Args:
         policy: From `calibrate`. Without one, every image goes to the last exit.
-        runtime: "native" is our own CPU and GPU kernels, for convolutional models; "torch"
-            runs any model anywhere. "auto" takes the first that can, but on a GPU "torch".
-        dtype: Such as `torch.bfloat16`. By default the model's.
+        runtime: "native" is our own kernels, "onnxruntime" and "openvino" are those libraries
+            on the CPU, and "torch" runs any model anywhere. "auto" takes the fastest for each
+            stage, but on a GPU "torch".
+        precision: By default the policy's, or else the model's own.
 
     Attributes:
-        runtime: What runs images of the model's own size: "native", "torch", or "whole" for a
-            model of which nothing can be skipped.
-        reason: Why no faster runtime does, or None.
+        stages: What runs each stage on images of the model's own size, at which precision, and why.
+        runtime, precision: Those of every stage, or "mixed". The runtime is "whole" for a model of
+            which nothing can be skipped.
+        reason: What keeps a faster runtime or the policy's precision from running, or None.
     """
 
     def __init__(
@@ -48,12 +56,13 @@ class EarlyExit:
         policy: ExitPolicy | None = None,
         *,
         runtime: RuntimeName = "auto",
-        dtype: torch.dtype | None = None,
+        precision: Precision | None = None,
     ) -> None:
-        self._runtimes = Runtimes(model, runtime, dtype)
+        self._asked = precision and fields.choice("precision", precision, get_args(Precision))
+        self._runtimes = Runtimes(model, runtime)
+        if precision not in (None, "int8", self._runtimes.precision):
+            self._runtimes = self._runtimes.at(PrecisionPlan.uniform(precision, model.num_exits))
         self.policy = policy
-        choice = self._runtimes.choose(self._runtimes.staging.core.input_shape)
-        self._runtime, self._reason = choice.runtime.name, choice.reason
 
     @property
     def model(self) -> MultiExitModel:
@@ -64,12 +73,21 @@ class EarlyExit:
         return self._runtimes.device
 
     @property
+    def stages(self) -> list[StageChoice]:
+        return list(self._rule.stages)
+
+    @property
     def runtime(self) -> str:
-        return self._runtime
+        names = {stage.runtime for stage in self._rule.stages}
+        return names.pop() if len(names) == 1 else "mixed"
+
+    @property
+    def precision(self) -> str:
+        return self._rule.runtimes.precision
 
     @property
     def reason(self) -> str | None:
-        return self._reason
+        return self._rule.reason
 
     @property
     def policy(self) -> ExitPolicy | None:
@@ -78,15 +96,39 @@ class EarlyExit:
 
     @policy.setter
     def policy(self, policy: ExitPolicy | None) -> None:
-        if policy is None:
-            self._rule = _Rule(None, tuple(never(self.model.num_exits)), False)
-            return
-        if not isinstance(policy, ExitPolicy):
-            raise TypeError(f"policy must be an ExitPolicy, got {type(policy).__name__}")
-        policy.check_model(self.model)
-        if obstacle := self._runtimes.staging.obstacle:
-            warnings.warn(f"early exit saves no time here, since {obstacle}", stacklevel=2)
-        self._rule = _Rule(policy, policy.thresholds, policy.score == "softmax")
+        if policy is not None:
+            if not isinstance(policy, ExitPolicy):
+                raise TypeError(f"policy must be an ExitPolicy, got {type(policy).__name__}")
+            policy.check_model(self.model)
+            if obstacle := self._runtimes.staging.obstacle:
+                warnings.warn(f"early exit saves no time here, since {obstacle}", stacklevel=2)
+        self._rule = self._rule_for(policy)
+
+    def _rule_for(self, policy: ExitPolicy | None) -> _Rule:
+        softmax_score, setback = bool(policy and policy.score == "softmax"), None
+        if policy and policy.plan and self._asked in (None, policy.precision):
+            runtimes = self._runtimes.at(policy.plan)
+            try:
+                _, stages, reason = runtimes.own_choice
+                return _Rule(
+                    policy, policy.plan_thresholds or (), softmax_score, runtimes, stages, reason
+                )
+            except UnsupportedModelError as error:
+                setback = f"the policy's {policy.precision} precision cannot run, since {error}"
+                if self._asked:
+                    raise InputError(setback) from error
+        is_promised = (
+            policy and policy.calibration and policy.calibration.max_accuracy_drop is not None
+        )
+        if self._asked == "int8" or (is_promised and self._runtimes.plan):
+            raise InputError(
+                f"`precision` {self._asked} needs a policy that was calibrated with it"
+            )
+        _, stages, reason = self._runtimes.own_choice
+        if setback:
+            stages = [stage._replace(reason=f"{setback}; {stage.reason}") for stage in stages]
+        thresholds = policy.thresholds if policy else tuple(never(self.model.num_exits))
+        return _Rule(policy, thresholds, softmax_score, self._runtimes, stages, setback or reason)
 
     def __call__(
         self, images: Tensor, *, last_exit: int | None = None, deadline: float | None = None
@@ -141,7 +183,7 @@ class EarlyExit:
     def _prepare(self, images: Tensor, rule: _Rule) -> tuple[Runtime, Tensor]:
         if rule.policy is not None and isinstance(images, Tensor) and images.ndim == 4:
             rule.policy.check_image_size(images.shape[2:])
-        return self._runtimes.prepare(images)
+        return rule.runtimes.prepare(images)
 
     def _up_to(self, last_exit: int) -> _Rule:
         rule, last = self._rule, self.model.num_exits - 1

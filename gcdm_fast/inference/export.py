@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from gcdm_fast.errors import InputError
 from gcdm_fast.files import StrPath
-from gcdm_fast.inference.folding import frozen_copy
+from gcdm_fast.inference.copies import frozen_copy
 from gcdm_fast.inference.policy import ExitPolicy, fingerprint, save_policy
 from gcdm_fast.inference.staging import Staging
 from gcdm_fast.inference.thresholds import never

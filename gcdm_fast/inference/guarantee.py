@@ -28,11 +28,16 @@ def within_accuracy_drop(
     costs: NDArray[np.float64],
     drop: float,
     confidence: float,
-) -> list[float]:
+    baseline: NDArray[np.bool_] | None = None,
+) -> list[float] | None:
+    """The drop is from `baseline`, or else the last exit. None if not even that exit holds it."""
     shuffled = np.random.default_rng(0).permutation(len(outcomes))
-    fitting, testing = (
-        outcomes[part] for part in np.split(shuffled, [math.ceil(_FITTING_SHARE * len(outcomes))])
-    )
+    parts = np.split(shuffled, [math.ceil(_FITTING_SHARE * len(outcomes))])
+    fitting, testing = (outcomes[part] for part in parts)
+    before = testing.correct[-1] if baseline is None else baseline[parts[1]]
+    changes = _changes(before, testing.correct[-1])
+    if baseline is not None and not drop_is_below(drop, *changes, len(testing), confidence):
+        return None
     others = [] if family is geometric else [family(fitting, costs, e) for e in _EFFORTS]
     rivals = [(costs[fitting.exits(other)].mean(), other) for other in others]
     best, best_cost = never(len(costs)), 1.0
@@ -42,7 +47,7 @@ def within_accuracy_drop(
         if rivals and best_cost < 1:
             thresholds = _better_at_no_more_cost(thresholds, rivals, fitting, costs)
         exits = testing.exits(thresholds)
-        lost, gained = _changes(testing.correct[-1], testing.correct_at(exits))
+        lost, gained = _changes(before, testing.correct_at(exits))
         if not drop_is_below(drop, lost, gained, len(testing), confidence):
             break
         if (cost := costs[exits].mean()) < best_cost:

@@ -14,12 +14,13 @@ from gcdm_fast import fields
 from gcdm_fast.data.preprocessing import Preprocessing
 from gcdm_fast.errors import InputError
 from gcdm_fast.files import StrPath, write_atomically
+from gcdm_fast.inference.runtimes.plan import PrecisionPlan
 from gcdm_fast.models import MultiExitModel
 from gcdm_fast.ops.decision import SCORES, Score
 
 FORMAT = "gcdm_fast exit policy"
 FORMAT_VERSION = 2
-_MAX_FILE_BYTES = 2**20
+_MAX_FILE_BYTES = 2**25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +52,9 @@ class ExitPolicy:
         model: The `fingerprint` of the weights that they were set for.
         preprocessing: The model's when they were set, or None to accept any.
         image_sizes: The least and the greatest (height, width) that they were set on, or None.
+        plan: A lower precision to run at, or None.
+        plan_thresholds: Those for the plan. `thresholds` are for the model's own precision, and
+            keep the same promise wherever the plan cannot run.
     """
 
     thresholds: tuple[float, ...]
@@ -59,19 +63,25 @@ class ExitPolicy:
     preprocessing: Preprocessing | None = None
     image_sizes: tuple[tuple[int, int], tuple[int, int]] | None = None
     calibration: Calibration | None = None
+    plan_thresholds: tuple[float, ...] | None = None
+    plan: PrecisionPlan | None = None
 
     def __post_init__(self) -> None:
         fields.choice("score", self.score, SCORES)
-        values = self.thresholds
-        if not isinstance(values, list | tuple) or not all(_is_threshold(v) for v in values):
-            raise InputError(f"thresholds must be a list of numbers, got {values!r}")
-        # Rounded as the confidences are, so that every runtime compares alike.
-        lowest = torch.finfo(torch.float32).min
-        rounded = torch.tensor(values, dtype=torch.float64, device="cpu").float().clamp(min=lowest)
-        fields.assign(self, thresholds=tuple(rounded.tolist()))
+        fields.assign(self, thresholds=_rounded(self.thresholds))
+        if self.plan is not None:
+            fields.assign(self, plan_thresholds=_rounded(self.plan_thresholds))
+            counts = len(self.plan_thresholds or ()), len(self.plan.precisions) - 1
+            if self.plan.runtimes is None or {*counts} != {len(self.thresholds)}:
+                raise InputError("the plan needs runtimes and thresholds for the same stages")
         if self.image_sizes is not None:
             least, greatest = map(fields.height_and_width, self.image_sizes)
             fields.assign(self, image_sizes=(least, greatest))
+
+    @property
+    def precision(self) -> str:
+        """That of every stage, or "mixed"."""
+        return self.plan.precision if self.plan else "float32"
 
     def check_model(self, model: MultiExitModel) -> None:
         if self.model != fingerprint(model):
@@ -107,9 +117,8 @@ class ExitPolicy:
             )
 
     def as_json(self) -> dict[str, Any]:
-        thresholds = [None if value == math.inf else value for value in self.thresholds]
-        header = {"format": FORMAT, "format_version": FORMAT_VERSION}
-        return header | asdict(self) | {"thresholds": thresholds}
+        record = {"format": FORMAT, "format_version": FORMAT_VERSION} | asdict(self)
+        return _with_replaced(record, math.inf, None)
 
 
 def fingerprint(model: MultiExitModel) -> str:
@@ -141,14 +150,32 @@ def load_policy(path: StrPath) -> ExitPolicy:
             f"1 to {FORMAT_VERSION}; upgrade gcdm_fast"
         )
     try:
-        if isinstance(thresholds := record.get("thresholds"), list):
-            record["thresholds"] = [math.inf if value is None else value for value in thresholds]
-        for name, kind in (("calibration", Calibration), ("preprocessing", Preprocessing)):
+        record = _with_replaced(record, None, math.inf)
+        parts = {"calibration": Calibration, "preprocessing": Preprocessing, "plan": PrecisionPlan}
+        for name, kind in parts.items():
             if record.get(name) is not None:
                 record[name] = fields.from_mapping(kind, record[name])
         return fields.from_mapping(ExitPolicy, record)
     except (TypeError, ValueError) as error:
         raise InputError(f"{path} is a damaged exit policy: {error}") from error
+
+
+def _with_replaced(record: dict[str, Any], old: float | None, new: float | None) -> dict[str, Any]:
+    """JSON has no infinity, so a threshold that none passes is null there."""
+    return record | {
+        name: [new if value == old else value for value in values]
+        for name in ("thresholds", "plan_thresholds")
+        if isinstance(values := record.get(name), list | tuple)
+    }
+
+
+def _rounded(values: object) -> tuple[float, ...]:
+    """As the confidences are, so that every runtime compares alike."""
+    if not isinstance(values, list | tuple) or not all(_is_threshold(v) for v in values):
+        raise InputError(f"thresholds must be a list of numbers, got {values!r}")
+    lowest = torch.finfo(torch.float32).min
+    rounded = torch.tensor(values, dtype=torch.float64, device="cpu").float().clamp(min=lowest)
+    return tuple(rounded.tolist())
 
 
 def _is_threshold(value: object) -> bool:

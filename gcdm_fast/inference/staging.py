@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
-from gcdm_fast.inference.batch_size import BatchSizeWatcher
+from gcdm_fast.graph.capture import capture
+from gcdm_fast.graph.probe import agree, probe_images
 from gcdm_fast.models import Features, ModelConfig, MultiExitModel
 from gcdm_fast.models.copying import has_forward_hook
-from gcdm_fast.models.probe import agree, probe_images
 
 # Wide enough for a GPU's TF32 convolutions.
 _TOLERANCE = 1e-2
@@ -56,9 +56,10 @@ class Staging:
 
     @classmethod
     def _watched(cls, model: MultiExitModel, probe: Tensor, is_plain: bool) -> "Staging":
-        with _Flow(model) as flow, BatchSizeWatcher(len(probe)) as sizes:
-            logits = model(probe.clone())
-        if sizes.branches:
+        flow = _Flow(model)
+        captured = capture(flow.watch, probe.clone())
+        logits = captured.result
+        if captured.branches_on_batch:
             return cls(model, obstacle="the model's code branches on the batch size")
         if not flow.is_stack_of_stages(logits):
             return cls(model, obstacle="the model's forward does more than run its stages in turn")
@@ -109,11 +110,15 @@ class _Flow(TorchFunctionMode):
 
     def __init__(self, model: MultiExitModel) -> None:
         super().__init__()
-        self._stages = list(model.stages)
+        self._model, self._stages = model, list(model.stages)
         self._hooks = ExitStack()
         self._ran: list[nn.Module] = []
         self._logits: list[Tensor] = []
         self._outside: list[tuple[Any, Sequence[Any], Any]] = []
+
+    def watch(self, images: Tensor) -> Any:
+        with self:
+            return self._model(images)
 
     def __enter__(self) -> "_Flow":
         for stage in self._stages:

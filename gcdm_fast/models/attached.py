@@ -14,13 +14,13 @@ from torch import nn
 from gcdm_fast import fields
 from gcdm_fast.data.preprocessing import Preprocessing
 from gcdm_fast.errors import InputError
+from gcdm_fast.graph.cuts import Split
 from gcdm_fast.models import backbones
 from gcdm_fast.models.attached_layers import Body, Part, new_head
 from gcdm_fast.models.changes import Changes, apply_changes
 from gcdm_fast.models.copying import copy_module
 from gcdm_fast.models.presets import neutral_preprocessing
 from gcdm_fast.models.pretrained import fixed_image_size, pretrained_preprocessing
-from gcdm_fast.models.splitting import Split
 from gcdm_fast.models.staged import Head, ModelConfig, MultiExitModel, Stage
 from gcdm_fast.ops.logits import MAX_EXITS
 

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from gcdm_fast.errors import InputError
+from gcdm_fast.graph.probe import agree, probe_images
 from gcdm_fast.models.building import build_for, build_skeleton
 from gcdm_fast.models.changes import Changes, UndescribableError, describe_changes
 from gcdm_fast.models.copying import copy_module, has_forward_hook
-from gcdm_fast.models.probe import agree, probe_images
 from gcdm_fast.models.staged import MultiExitModel
 
 # Wide enough for a GPU's TF32 convolutions.

@@ -18,12 +18,6 @@ Gradients = Sequence[Tensor | None]
 # A subclass need not keep its values in its own memory.
 _GRADIENT_TYPES = frozenset([Tensor, type(None)])
 
-# Torch has no public way to ask any of these.
-_in_func_transform = torch._C._are_functorch_transforms_active
-_dispatch_mode_count = torch._C._len_torch_dispatch_stack
-_in_jit_trace = torch._C._is_tracing
-_is_batched = torch._C._functorch.is_legacy_batchedtensor
-
 _is_compiling = torch.compiler.is_compiling
 _is_grad_enabled = torch.is_grad_enabled
 
@@ -102,7 +96,7 @@ class KernelOp(ABC):
     ) -> Sequence[Tensor]:
         """For tensors whose memory is not ours to read: traced, transformed or subclassed."""
         first = first_of(logits)
-        transformed = _in_func_transform() or forward_ad._current_level >= 0
+        transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
         # An exported program should run without this package.
         # Up to torch 2.11, the public is_exporting() is true under torch.compile too.
         exporting = torch.compiler._is_exporting_flag or torch.jit.is_tracing()  # type: ignore[attr-defined]
@@ -208,20 +202,23 @@ class _KernelFunction(torch.autograd.Function):
 
 
 def _is_intercepted() -> bool:
+    # Torch has no public way to ask any of these.
+    private = torch._C
     return bool(
-        _in_func_transform()
-        or _dispatch_mode_count()
-        or _in_jit_trace()
+        private._are_functorch_transforms_active()
+        or private._len_torch_dispatch_stack()
+        or private._is_tracing()
         or forward_ad._current_level >= 0
     )
 
 
 def _needs_reference_backward(grads: Gradients) -> bool:
-    if _is_grad_enabled() or _in_func_transform():
+    if _is_grad_enabled() or torch._C._are_functorch_transforms_active():
         return True
+    is_batched = torch._C._functorch.is_legacy_batchedtensor
     for grad in grads:
         # None of these has its values in its memory.
-        if grad is not None and (grad.is_neg() or grad._is_zerotensor() or _is_batched(grad)):
+        if grad is not None and (grad.is_neg() or grad._is_zerotensor() or is_batched(grad)):
             return True
     return False
 

@@ -1,15 +1,10 @@
 """Getting the most from the device that a run is on."""
 
-import ctypes
-import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
-_LARGEST_MMAP_THRESHOLD = 32 * 2**20
 
 
 def feature_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -41,15 +36,5 @@ def tuned_for_training(device: torch.device) -> Iterator[None]:
                 yield
         finally:
             torch.backends.cudnn.benchmark = before
-    elif platform.libc_ver()[0] == "glibc":
-        # Otherwise each step gives its memory back to the kernel, and the next faults it in again.
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        try:
-            yield
-        finally:
-            # The old value cannot be read. This is the most that glibc raises it to by itself.
-            mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_MMAP_THRESHOLD)
     else:
         yield

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from gcdm_fast.graph.probe import probe_images
 from gcdm_fast.models import MultiExitModel
 from gcdm_fast.models.copying import copy_module
-from gcdm_fast.models.probe import probe_images
 from gcdm_fast.training.hardware import autocast
 
 

@@ -109,7 +109,9 @@ class Trainer:
             return self._second_phase
         if self.reason:
             return PlainNetwork(self.model, self.dtype, self._layout)
-        return DenseNetwork(self.model, self.dtype, graphs=self.device.type == "cuda")
+        return DenseNetwork(
+            self.model, self.dtype, self.device.type == "cuda", self.recipe.triton_kernels
+        )
 
     def _make_optimizer(self) -> torch.optim.SGD:
         recipe = self.recipe

@@ -1,10 +1,17 @@
+from importlib.util import find_spec
+
+import pytest
 import timm
 import torch
 from torchvision import models
 
 import gcdm_fast as gf
 from gcdm_fast.inference import Outcomes, fingerprint
+from gcdm_fast.inference.runtimes.captured import CapturedModel
+from gcdm_fast.inference.runtimes.cpu.network import NativeRuntime
+from gcdm_fast.inference.runtimes.plan import PrecisionPlan
 from gcdm_fast.models import with_collaboration
+from gcdm_fast.ops.backends import _native
 from tests.models.helpers import small_model
 
 
@@ -60,3 +67,27 @@ def assert_same_answers(actual, expected):
     torch.testing.assert_close(
         tuple(actual), tuple(expected), check_device=False, rtol=2e-3, atol=1e-4
     )
+
+
+def native(model, kernels=None, precision="float32", images=None):
+    """Our CPU kernels with no check around them. Ranges for int8 are measured on `images`."""
+    captured = CapturedModel(model, model.input_shape)
+    precisions = [precision] * model.num_exits if isinstance(precision, str) else precision
+    plan = PrecisionPlan(
+        precisions=precisions,
+        ranges={} if images is None else captured.measure_ranges([images]),
+        weight_bits=kernels.weight_bits if kernels else 7,
+    )
+    return NativeRuntime(captured.graph, plan, kernels)
+
+
+KERNELS = {kernels.name: kernels for kernels in _native.network_kernels()}
+each_instruction_set = pytest.mark.parametrize(
+    "kernels", [pytest.param(KERNELS[name], id=name) for name in _native.cpu_kernels()]
+)
+
+
+def require(library):
+    """OpenVINO is an extra, and a machine with no registry may lack both."""
+    if not find_spec(library):
+        pytest.skip(f"needs {library}")

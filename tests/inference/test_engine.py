@@ -2,18 +2,21 @@ import math
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import gcdm_fast as gf
-from gcdm_fast.inference import cuda_graphs
 from gcdm_fast.inference import engine as engine_module
+from gcdm_fast.inference.runtimes import cuda_graphs
+from gcdm_fast.inference.runtimes.libraries.loading import LIBRARIES
 from tests.inference.helpers import (
     CONVOLUTIONAL,
     assert_same_answers,
     policy_of,
+    require,
     simulate,
     spreading_policy,
     transformer,
@@ -40,9 +43,21 @@ class ReplayedOnCpu(cuda_graphs.GraphedStages):
         return cuda_graphs.Captured(inputs, replay, features, logits)
 
 
-@pytest.fixture(params=["native", "torch", "graphs on the cpu", "cuda native", "cuda torch"])
+@pytest.fixture(
+    params=[
+        "native",
+        "onnxruntime",
+        "openvino",
+        "torch",
+        "graphs on the cpu",
+        "cuda native",
+        "cuda torch",
+    ]
+)
 def make_engine(request, monkeypatch):
     on_gpu = request.param.startswith("cuda")
+    if request.param in LIBRARIES:
+        require(request.param)
     if on_gpu:
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
@@ -54,7 +69,7 @@ def make_engine(request, monkeypatch):
             model.cpu()
             return engine
         engine = gf.EarlyExit(
-            model, policy, runtime="native" if request.param == "native" else "torch"
+            model, policy, runtime="torch" if " " in request.param else request.param
         )
         if request.param == "graphs on the cpu":
             runtime = engine._runtimes.for_shape(model.input_shape)
@@ -86,12 +101,12 @@ def test_answers_equal_the_simulation_and_those_of_one_image_at_a_time(make_engi
     assert_same_answers(map(torch.cat, zip(*singles, strict=True)), expected)
 
 
-def test_a_transformer_runs_in_torch():
+def test_a_transformer_does_not_run_in_torch():
     model = transformer()
     images = images_for(model, 12)
     policy = spreading_policy(model, images)
     engine = gf.EarlyExit(model, policy)
-    assert engine.runtime == "torch"
+    assert engine.runtime != "torch"
     assert_same_answers(engine(images), simulate(model, images, policy))
 
 
@@ -182,7 +197,7 @@ def test_the_callers_modes_and_dtype_change_nothing(make_engine, case):
 
 
 def test_other_image_sizes_and_an_empty_batch(make_engine, case):
-    engine = make_engine(case.model, case.policy)
+    engine = make_engine(case.model, replace(case.policy, image_sizes=None))
     for side in range(9, 15):
         images = torch.randn(2, 3, side, 20, generator=torch.Generator().manual_seed(side))
         assert_same_answers(engine(images), simulate(case.model, images, case.policy))
@@ -218,13 +233,6 @@ def test_a_stage_that_cannot_be_captured_runs_without_a_graph(case):
         assert_same_answers(engine(case.images), case.expected)
 
 
-def test_bfloat16(case):
-    engine = gf.EarlyExit(case.model, dtype=torch.bfloat16)
-    expected = gf.EarlyExit(case.model)(case.images).uncertainty
-    assert engine.runtime == "torch"
-    torch.testing.assert_close(engine(case.images).uncertainty, expected, rtol=0.1, atol=0)
-
-
 def test_mistakes(case):
     engine = gf.EarlyExit(case.model)
     with pytest.raises(ValueError, match="made for another model"):
@@ -233,8 +241,8 @@ def test_mistakes(case):
         gf.EarlyExit(case.model, policy_of(case.model, [1.0]))
     with pytest.raises(TypeError, match="policy must be an ExitPolicy, got str"):
         gf.EarlyExit(case.model, "policy.json")
-    with pytest.raises(ValueError, match="float32 on the CPU"):
-        gf.EarlyExit(case.model, runtime="native", dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match="no instructions for that precision"):
+        gf.EarlyExit(case.model, runtime="native", precision="float16")
     with pytest.raises(ValueError, match=r"got torch\.uint8"):
         engine(case.images.byte())
     for side in (0, 100_000):

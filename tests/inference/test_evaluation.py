@@ -18,7 +18,6 @@ class Row(nn.Module):
         self.index = index
 
     def forward(self, features):
-        assert features[0].ndim == 4  # Also keeps the stage from being traced.
         return features, features[0][:, 0, self.index]
 
 
@@ -30,6 +29,8 @@ def score(logits, labels, batch_size=4):
         nn.init.eye_(head.linear.weight)
     config = ModelConfig(num_classes=classes, in_channels=1, image_size=(exits, classes))
     model = MultiExitModel([Stage(Row(i), head) for i, head in enumerate(heads)], config)
+    # Keeps it in PyTorch. Other runtimes give no answer at any exit for an image with a NaN.
+    model.stages[0].register_forward_hook(lambda *_: None)
     images = logits.transpose(0, 1)[:, None]
     return evaluate(model, zip(images.split(batch_size), labels.split(batch_size), strict=True))
 

@@ -1,5 +1,7 @@
 """Models that a careless fold or a change of layout would break."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -8,16 +10,11 @@ from torch.nn import functional
 import gcdm_fast as gf
 from gcdm_fast.inference import inference_copy
 from gcdm_fast.inference.runtimes import Runtimes
-from tests.inference.custom_models import conv, one_stage
+from tests.inference.custom_models import conv, one_stage, random_norm
 from tests.models.helpers import images_for
 from tests.ops.helpers import assert_close
 
-
-def norm():
-    layer = nn.BatchNorm2d(4).eval()
-    layer.running_mean.normal_()
-    layer.running_var.uniform_(0.2, 3)
-    return layer
+norm = partial(random_norm, 4)
 
 
 def hooked_norm():
@@ -56,7 +53,8 @@ def test_awkward_models_keep_their_logits(name):
     model = one_stage(*AWKWARD[name]())
     images = images_for(model, 5)
     channels_last = images.contiguous(memory_format=torch.channels_last)
-    assert_close(Runtimes(model).logits(channels_last), model(images), tolerance=1e-4)
+    for runtime in ("auto", "torch"):
+        assert_close(Runtimes(model, runtime).logits(channels_last), model(images), tolerance=1e-4)
 
 
 def test_what_can_be_folded_is_even_beside_what_cannot(tmp_path):

@@ -19,8 +19,8 @@ from tests.ops.helpers import assert_close
 from tests.training.helpers import needs_gpu
 
 pytest.importorskip("triton")
-from gcdm_fast.inference.native.gpu import runtime as runtime_module
-from gcdm_fast.inference.native.gpu.runtime import GpuRuntime
+from gcdm_fast.inference.runtimes.gpu import replay as runtime_module
+from gcdm_fast.inference.runtimes.gpu.replay import GpuRuntime
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -1,15 +1,13 @@
 """Random models, image layouts, batches and threads through the native runtime."""
 
 import numpy as np
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gcdm_fast.inference import Outcomes
-from gcdm_fast.inference.native.runtime import NativeRuntime
 from gcdm_fast.ops import decide
-from gcdm_fast.ops.backends import _native
+from tests.inference.helpers import each_instruction_set, native
 from tests.models.helpers import FAMILIES, images_for, small_model
 from tests.ops.helpers import assert_close
 from tests.strategies import examples, laid_out, layouts
@@ -27,13 +25,13 @@ MODELS = st.builds(
 )
 
 
-@pytest.mark.parametrize("instruction_set", _native.cpu_kernels())
+@each_instruction_set
 @examples
 @given(model=MODELS, batch=st.integers(1, 30), threads=st.integers(1, 3), data=st.data())
-def test_logits_and_early_exit(instruction_set, model, batch, threads, data):
+def test_logits_and_early_exit(kernels, model, batch, threads, data):
     images = images_for(model, batch)
     images = laid_out(images, data.draw(layouts(images.shape), label="layout"))
-    runtime = NativeRuntime(model, model.input_shape, instruction_set)
+    runtime = native(model, kernels)
     with using_threads(threads):
         logits = runtime.logits(images)
     assert_close(logits, model.double()(images.double()), tolerance=1e-4)

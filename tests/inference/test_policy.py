@@ -19,7 +19,13 @@ def test_a_version_1_policy_opens_whole_and_fits_its_model(tmp_path):
     policy, model = gf.load_policy(VERSION_1), gf.load_model(ITS_MODEL)
     assert gf.EarlyExit(model, policy)(images_for(model)).exit.shape == (2,)
     gf.save_policy(policy, tmp_path / "again.json")
-    added = {"format_version": 2, "preprocessing": None, "image_sizes": None}
+    added = {
+        "format_version": 2,
+        "preprocessing": None,
+        "image_sizes": None,
+        "plan": None,
+        "plan_thresholds": None,
+    }
     saved = json.loads((tmp_path / "again.json").read_text())
     assert saved == json.loads(VERSION_1.read_text()) | added
 

@@ -14,10 +14,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import gcdm_fast as gf
-from gcdm_fast.inference.native.capture import capture
-from gcdm_fast.inference.native.gpu.program import Program
-from gcdm_fast.inference.native.gpu.slots import Slots, plan_launches
-from gcdm_fast.inference.native.gpu.tiling import TILES
+from gcdm_fast.inference.runtimes.captured import CapturedModel
+from gcdm_fast.inference.runtimes.gpu.program import Program
+from gcdm_fast.inference.runtimes.gpu.slots import Slots, plan_launches
+from gcdm_fast.inference.runtimes.gpu.tiling import TILES
 from gcdm_fast.models.multiscale import unit
 from gcdm_fast.ops import backends
 from gcdm_fast.ops.backends.loading import Loaded
@@ -82,7 +82,7 @@ def call_every_op(shape, dtype, **loss_options):
 def run_a_network():
     model = one_stage(lambda x, a: a(x), conv())
     with torch.no_grad():
-        graph, _ = capture(model, torch.zeros(2, *model.input_shape))
+        graph = CapturedModel(model, model.input_shape).graph
     program = Program(graph, torch.float32, torch.device("cpu"), tf32=True)
     launches = plan_launches(program, 4)
     slots = Slots(program, 4, launches)

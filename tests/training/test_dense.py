@@ -27,16 +27,15 @@ def test_any_architecture_gives_what_autograd_gives(architecture):
 
 @pytest.mark.parametrize(
     ("device", "triton"),
-    [("cpu", "0"), *(pytest.param("cuda", on, marks=needs_gpu) for on in "01")],
+    [("cpu", False), *(pytest.param("cuda", on, marks=needs_gpu) for on in (False, True))],
 )
 @pytest.mark.parametrize("family", FAMILIES)
-def test_bfloat16_is_about_as_exact_as_autocast(family, device, triton, monkeypatch):
-    monkeypatch.setenv("GCDM_TRITON_TRAINING", triton)
+def test_bfloat16_is_about_as_exact_as_autocast(family, device, triton):
     model = small_model(family, head_channels=64).to(device)
     images = images_for(model, batch=32).to(device)
     exact = outcome(model, model, images)[1]
     by_autocast = outcome(model, torch.autocast(device, torch.bfloat16)(model), images)[1]
-    ours = outcome(model, DenseNetwork(model, torch.bfloat16, device == "cuda"), images)[1]
+    ours = outcome(model, DenseNetwork(model, torch.bfloat16, device == "cuda", triton), images)[1]
     assert relative_error(ours, exact) < 1.5 * relative_error(by_autocast, exact)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gcdm_fast.inference.native import taps
+from gcdm_fast.graph import taps
 from gcdm_fast.ops.backends.loading import extension
 from gcdm_fast.training.dense.features import Feature, Store
 from gcdm_fast.training.dense.gradients import Gradients
@@ -38,7 +38,8 @@ class Taps(NamedTuple):
 @lru_cache(maxsize=256)
 def convolution_taps(size: taps.Pair, side: int, stride: int) -> tuple[Taps, Taps]:
     """Of a unit's convolution, and of its transpose."""
-    sources = taps.window(size, (side, side), (stride, stride), (side // 2, side // 2)).long()
+    sources = taps.Window(size, (side, side), (stride, stride), (side // 2, side // 2)).sources()
+    sources = sources.t().contiguous().long()
     pixel, tap = (sources >= 0).nonzero().unbind(1)
     readers = sources.new_full((size[0] * size[1], side * side), -1)
     readers[sources[pixel, tap], tap] = pixel

@@ -4,8 +4,9 @@ A dense layer appends channels to its input. Here the input and the result are t
 of one store, and so are their gradients: nothing is copied or summed again at each layer.
 """
 
-import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -16,11 +17,21 @@ from gcdm_fast.ops.backends import tensor_core_problem
 GROUP = 8
 
 
+_gpu_kernels_asked = ContextVar("gpu_kernels_asked", default=False)
+
+
+@contextmanager
+def asking_for_gpu_kernels(asked: bool) -> Iterator[None]:
+    token = _gpu_kernels_asked.set(asked)
+    try:
+        yield
+    finally:
+        _gpu_kernels_asked.reset(token)
+
+
 def takes_gpu_kernels(values: Tensor) -> bool:
-    """Only on request, since they have never run on a GPU."""
     suits = values.is_cuda and values.dtype == torch.bfloat16
-    asked = suits and os.environ.get("GCDM_TRITON_TRAINING") == "1"
-    return asked and not tensor_core_problem(values.device)
+    return suits and _gpu_kernels_asked.get() and not tensor_core_problem(values.device)
 
 
 def new_values(like: Tensor, shape: Sequence[int], cleared: bool = False) -> Tensor:

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gcdm_fast.graph.probe import agree, probe_images
 from gcdm_fast.models import MultiExitModel
 from gcdm_fast.models.changes import first_difference
 from gcdm_fast.models.copying import copy_module, has_backward_hook, has_forward_hook
 from gcdm_fast.models.multiscale import MultiScaleConfig
-from gcdm_fast.models.probe import agree, probe_images
 from gcdm_fast.training.dense.network import DenseNetwork
 
 _PROBE_BATCH, _LARGEST_PROBE_SIDE = 8, 64

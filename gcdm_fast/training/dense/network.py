@@ -21,11 +21,18 @@ class DenseNetwork(nn.Module):
     between steps.
     """
 
-    def __init__(self, model: MultiExitModel, dtype: torch.dtype, graphs: bool = False) -> None:
+    def __init__(
+        self,
+        model: MultiExitModel,
+        dtype: torch.dtype,
+        graphs: bool = False,
+        triton_kernels: bool = False,
+    ) -> None:
         super().__init__()
         self.model = model
         self.dtype = dtype
-        self.trunk = GraphedTrunk(Trunk(model)) if graphs else Trunk(model)
+        trunk = Trunk(model, triton_kernels)
+        self.trunk = GraphedTrunk(trunk) if graphs else trunk
 
     def forward(self, images: Tensor) -> Tensor:
         self.model.check_images(images)

@@ -1,16 +1,18 @@
 """Running a model's traced graph as steps, and the steps backwards."""
 
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
+from gcdm_fast.graph.capture import capture_modules
+from gcdm_fast.graph.nodes import Node
+from gcdm_fast.graph.probe import probe_images
 from gcdm_fast.models import MultiExitModel
 from gcdm_fast.training.dense import steps
-from gcdm_fast.training.dense.features import Feature, Store
+from gcdm_fast.training.dense.features import Feature, Store, asking_for_gpu_kernels
 from gcdm_fast.training.dense.gradients import Gradients
 from gcdm_fast.training.dense.layout import Layout
 from gcdm_fast.training.dense.steps import Backward
@@ -20,45 +22,57 @@ from gcdm_fast.training.pooled import Pooled
 Differentiate = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
-class Trunk:
-    """`Pooled(model)` in training mode, traced, with how wide each chain of `cat`s grows."""
+# Sizes are nodes of the graph, so any will do.
+_PROBE_SIDE = 8
 
-    def __init__(self, model: MultiExitModel) -> None:
-        traced = fx.symbolic_trace(Pooled(model))
-        self.nodes = list(traced.graph.nodes)
-        self.modules: dict[Any, Any] = dict(traced.named_modules())
-        self.parameters = list(traced.parameters())
+
+class Trunk:
+    """`Pooled(model)` in training mode, captured, with how wide each chain of `cat`s grows."""
+
+    def __init__(self, model: MultiExitModel, triton_kernels: bool = False) -> None:
+        self.triton_kernels = triton_kernels
+        pooled, was_training = Pooled(model), model.training
+        probe = probe_images((model.input_shape[0], _PROBE_SIDE, _PROBE_SIDE), 1)
+        try:
+            probe = probe.to(next(model.eval().parameters()))
+            self.graph = capture_modules(pooled, probe, pooled, lambda _, m: not m._modules).graph
+        finally:
+            model.train(was_training)
+        calls = {node: node.call for node in self.graph.nodes if node.call}
+        layers = dict.fromkeys(c.function for c in calls.values() if c.name == "module")
+        self.parameters = [parameter for layer in layers for parameter in layer.parameters()]
         device = self.parameters[0].device
         self.side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self.norms: list[Any] = [m for m in traced.modules() if isinstance(m, nn.BatchNorm2d)]
-        self.extended_by: dict[fx.Node, fx.Node] = {}
-        widths: dict[fx.Node, int] = {}
-        for node in self.nodes[1:-1]:
-            arguments: Any = node.args
-            if node.target is torch.cat:
-                widths[node] = sum(widths[part] for part in arguments[0])
-                if arguments[0][0].target is torch.cat:
-                    self.extended_by.setdefault(arguments[0][0], node)
-            elif isinstance(conv := self.modules.get(node.target), nn.Conv2d):
-                widths[node] = conv.out_channels
-            else:
-                widths[node] = _sliced_width(node) or widths.get(arguments[0], 0)
-        self.capacity = widths
+        self.norm_after: dict[Node, Any] = {
+            node.inputs[0]: call.function
+            for node, call in calls.items()
+            if isinstance(call.function, nn.BatchNorm2d)
+        }
+        self.norms = list(self.norm_after.values())
+        self.capacity = {node: node.shape[1] for node, call in calls.items() if call.name == "cat"}
+        self.extended_by: dict[Node, Node] = {}
+        for node in self.capacity:
+            if node.inputs[0] in self.capacity:
+                self.extended_by.setdefault(node.inputs[0], node)
         for shorter, longer in reversed(self.extended_by.items()):
             self.capacity[shorter] = self.capacity[longer]
 
     def __call__(self, images: Tensor) -> tuple[Sequence[Tensor], Differentiate]:
         """Return each exit's pooled vector, and a backward that may be called once."""
+        with asking_for_gpu_kernels(self.triton_kernels):
+            return self._forward(images)
+
+    def _forward(self, images: Tensor) -> tuple[Sequence[Tensor], Differentiate]:
         layout = Layout.suiting(images, self.parameters[0])
         first = Store(layout.interleaved(images), needs_grad=False)
-        values: dict[fx.Node, Any] = {self.nodes[0]: Feature(first)}
+        values: dict[Node, Any] = {self.graph.nodes[0]: Feature(first)}
         tape: list[Backward] = []
-        for node in self.nodes[1:-1]:
-            values[node], backward = self._step(node, values, layout)
+        for node in self.graph.nodes[1:]:
+            values[node], backward = self._step(node, [values[x] for x in node.inputs], layout)
             if backward:
                 tape.append(backward)
         torch._foreach_add_([norm.num_batches_tracked for norm in self.norms], 1)
-        pooled: Any = fx.map_arg(self.nodes[-1].args[0], values.__getitem__)
+        pooled = [values[node] for node in self.graph.outputs]
         vectors = [layout.vectors(feature.values) for feature in pooled]
         return vectors, partial(self._differentiate, layout, pooled, tape)
 
@@ -71,43 +85,33 @@ class Trunk:
     ) -> list[Tensor]:
         if not tape:
             raise RuntimeError("this backward frees its features as it goes, so it runs only once")
-        for feature, grad in zip(pooled, grads, strict=True):
-            feature.add_grad(layout.interleaved(grad[..., None, None]))
-        gradients = Gradients(self.side_stream)
-        while tape:
-            tape.pop()(gradients)
+        # Again, since autograd calls this on a thread of its own.
+        with asking_for_gpu_kernels(self.triton_kernels):
+            for feature, grad in zip(pooled, grads, strict=True):
+                feature.add_grad(layout.interleaved(grad[..., None, None]))
+            gradients = Gradients(self.side_stream)
+            while tape:
+                tape.pop()(gradients)
         gradients.join()
         # A layer that feeds no exit gets zeros, as does a bias that BatchNorm cancels.
         return [_like(parameter, gradients.pop(parameter, None)) for parameter in self.parameters]
 
-    def _step(
-        self, node: fx.Node, values: dict[fx.Node, Any], layout: Layout
-    ) -> tuple[Any, Backward | None]:
-        arguments: Any = node.args
-        module = self.modules.get(node.target)
-        if node.target is torch.cat:
-            extends = self.extended_by.get(arguments[0][0]) is node
-            parts = [values[part] for part in arguments[0]]
-            return steps.append(parts, self.capacity[node] * layout.lanes, extends)
-        source = values[arguments[0]]
-        if isinstance(module, nn.Conv2d):
-            (norm,) = node.users
-            return layout.unit(source, module, self.modules[norm.target])
-        if isinstance(module, nn.BatchNorm2d | nn.ReLU | nn.Flatten):
+    def _step(self, node: Node, inputs: list[Any], layout: Layout) -> tuple[Any, Backward | None]:
+        assert node.call is not None
+        function, name, source = node.call.function, node.call.name, inputs[0]
+        if name == "cat":
+            extends = self.extended_by.get(node.inputs[0]) is node
+            return steps.append(inputs, self.capacity[node] * layout.lanes, extends)
+        if isinstance(function, nn.Conv2d):
+            return layout.unit(source, function, self.norm_after[node])
+        if isinstance(function, nn.BatchNorm2d | nn.ReLU | nn.Flatten | nn.Identity):
             return source, None  # Done with the convolution, or on the way out.
-        if width := _sliced_width(node):
-            return Feature(source.store, width * layout.lanes), None
-        function: Any = module or node.target
-        others: Any = fx.map_arg((arguments[1:], node.kwargs), values.__getitem__)
-        if function in (getattr, operator.getitem):  # A size to resize to.
-            return function(source, *others[0]), None
-        return steps.through_autograd(source, lambda x: function(x, *others[0], **others[1]))
-
-
-def _sliced_width(node: fx.Node) -> int | None:
-    """The w of `feature[:, :w]`."""
-    index: Any = node.args[-1]
-    return index[1].stop if node.target is operator.getitem and isinstance(index, tuple) else None
+        if name == "getitem":  # The first channels.
+            return Feature(source.store, node.shape[1] * layout.lanes), None
+        (_, *args), kwargs = node.call.arguments(inputs)
+        if name == "size":
+            return source.shape[args[0]], None
+        return steps.through_autograd(source, lambda x: function(x, *args, **kwargs))
 
 
 def _like(parameter: Tensor, grad: Tensor | None) -> Tensor:
