@@ -75,16 +75,19 @@ __attribute__((noinline)) void combine_taps(const Step& __restrict step,
 template <Kind kKind, Element kElement>
 void channelwise(const Step& step, Share share) {
   const Span span(int64_t{share.count} * step.pixels, share);
-  const int width = kKind == Kind::kDepthwise ? step.panel_vectors * kWidth : kWidth;
+  const int widest = (kKind == Kind::kDepthwise ? step.panel_vectors : kMaxVectors) * kWidth;
   for_blocks(step, share, span, [&](const Block& block) {
-    for (int channel = 0; channel < step.out_channels; channel += width) {
-      const int count = step.out_channels - channel < width ? step.out_channels - channel : width;
+    for (int channel = 0, count; channel < step.out_channels; channel += count) {
+      count = step.out_channels - channel < widest ? step.out_channels - channel : widest;
       if constexpr (kKind == Kind::kDepthwise) {
         with_vectors(count, [&]<int kVectors>() {
           constexpr int kPixels = kTilePixels<kVectors> < 8 ? kTilePixels<kVectors> : 8;
           combine_taps<kKind, kElement, kPixels, kVectors>(step, block, channel, count);
         });
+      } else if (count > widest - kWidth) {
+        combine_taps<kKind, kElement, 4, kMaxVectors>(step, block, channel, count);
       } else {
+        count = count < kWidth ? count : kWidth;
         combine_taps<kKind, kElement, 8, 1>(step, block, channel, count);
       }
     }

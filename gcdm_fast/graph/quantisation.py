@@ -16,6 +16,7 @@ from gcdm_fast.graph.nodes import (
     Gate,
     Graph,
     Node,
+    Pointwise,
     Slice,
     UnsupportedModelError,
     View,
@@ -101,10 +102,12 @@ def measure_ranges(
     function: Callable[[Tensor], Any], graph: Graph, batches: Iterable[Tensor]
 ) -> Ranges:
     """Of the nodes of `function`'s folded graph, on these images."""
-    # For what convolutions and gates read: whether some layer adds its channels together.
+    # For what is scaled by channel: whether some layer adds its channels together.
     is_mixed: dict[Node, bool] = {}
     for node in reversed(graph.nodes):
-        if isinstance(node, Convolution | Gate):
+        if isinstance(node, Convolution | Gate) or (
+            isinstance(node, Pointwise) and node.scale is not None
+        ):
             mixes = isinstance(node, Convolution) and not node.is_depthwise
             is_mixed[node.inputs[0]] = mixes or is_mixed.get(node.inputs[0], False)
         elif node in is_mixed and isinstance(node, Concatenation | Slice | View):

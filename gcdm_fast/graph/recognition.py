@@ -29,8 +29,8 @@ def recognise(graph: Graph) -> Graph:
     def typed(_: Node, node: Node) -> Node:
         if node.call is None:
             return node
-        if first := next((one for one in node.inputs if len(one.shape) == len(node.shape)), None):
-            node.channel_axis = first.channel_axis
+        axes = (one.channel_axis for one in node.inputs if len(one.shape) == len(node.shape))
+        node.channel_axis = next(filter(None, axes), None)
         args, kwargs = node.call.arguments(node.inputs)
         try:
             return (

@@ -100,7 +100,8 @@ def choose_elements(
                     fixed[owners[0]] = needs[node] = Element.INT8 if is_bytes else Element.FLOAT32
             elif not isinstance(node, nodes.Concatenation | nodes.Slice):
                 # Any convolution outvotes these. A sum of residuals would gather rounding errors.
-                is_narrow = node.pixels > 1 and not isinstance(node, Pointwise | nodes.Gather)
+                is_sum = isinstance(node, Pointwise) and len(node.inputs) > 1
+                is_narrow = node.pixels > 1 and not is_sum and not isinstance(node, nodes.Gather)
                 votes[owners[0]][precision if is_narrow else Element.FLOAT32] += (
                     10 if is_narrow else 1
                 )
