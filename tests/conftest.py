@@ -4,7 +4,7 @@ import os
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-# The documented export example imports ONNX Runtime itself.
+# Some tests import ONNX Runtime themselves.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import pytest

@@ -183,7 +183,8 @@ def _attention_parts(node: Node) -> tuple[Node, Node, Node, float, Tensor | None
     shares, values = _operands(node, "matmul", 2)
     while shares.called in RESHAPES:
         shares = shares.inputs[0]
-    (scores,), steps = _operands(shares, "softmax", 1), []
+    (scores,) = _operands(shares, "softmax", 1)
+    steps: list[Node] = []
     while len(scores.inputs) == 1 and scores.called in ("add", "mul", "div", *RESHAPES):
         steps.insert(0, scores)
         scores = scores.inputs[0]

@@ -1,3 +1,4 @@
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -75,6 +76,7 @@ def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
         read_image(tmp_path / "huge.pgm")
 
 
+@pytest.mark.skipif(not find_spec("pi_heif"), reason="a machine with no registry may lack it")
 def test_heic_is_read():
     read = read_image(Path(__file__).parent / "orange.heic")
     np.testing.assert_allclose(read.getpixel((0, 0)), (255, 165, 0), atol=3)
