@@ -85,16 +85,30 @@ if(GCDM_CUDA AND CMAKE_CUDA_COMPILER)
     string(REGEX REPLACE "[_\n]" "" architectures "${architectures}")
   endif()
   list(SORT architectures COMPARE NATURAL)
-  list(GET architectures 0 oldest)
   list(JOIN architectures ",sm_" machine_code)
 
-  target_sources(_native PRIVATE csrc/cuda/launch.cu)
+  # The slow front end runs twice: for all before Hopper, and for all with its instructions.
+  set(older ${architectures})
+  set(newer ${architectures})
+  list(FILTER older INCLUDE REGEX "^[78].$")
+  list(FILTER newer EXCLUDE REGEX "^[78].$")
+  foreach(family IN ITEMS older newer)
+    if(${family})
+      list(GET ${family} 0 first)
+      list(JOIN ${family} ",sm_" members)
+      list(APPEND codes "--generate-code=arch=compute_${first},code=[compute_${first},sm_${members}]")
+    endif()
+  endforeach()
+
+  target_sources(_native PRIVATE csrc/cuda/launch.cu csrc/cuda/flushing.cu)
+  set_source_files_properties(csrc/cuda/flushing.cu PROPERTIES COMPILE_OPTIONS --ftz=true)
+  if(90 IN_LIST architectures)
+    target_compile_definitions(_native PRIVATE GCDM_HAS_SM_90)
+  endif()
   target_compile_definitions(_native PRIVATE GCDM_CUDA_ARCHITECTURES="sm_${machine_code}")
   set_target_properties(_native PROPERTIES
     CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
-  # One PTX serves all architectures, so the slow front end runs once.
-  set(cuda_options -std=c++20 --expt-relaxed-constexpr --prec-div=false --threads=0
-      "--generate-code=arch=compute_${oldest},code=[compute_${oldest},sm_${machine_code}]"
+  set(cuda_options -std=c++20 --expt-relaxed-constexpr --prec-div=false --threads=0 ${codes}
       --ptxas-options=--warn-on-spills,--warn-on-local-memory-usage
       $<$<BOOL:${GCDM_WERROR}>:--Werror=all-warnings>)
   target_compile_options(_native PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")

@@ -42,6 +42,14 @@ int64_t loss_count(const Logits& logits, const LossOptions& options) {
   return options.reduction == Reduction::kNone ? row_count(logits) : 1;
 }
 
+void with_rate_capacity(const py::tuple& options, auto run) {
+  if (py::len(options[kRates]) <= kUsualRates) {
+    run.template operator()<kUsualRates>();
+  } else {
+    run.template operator()<kMaxRates>();
+  }
+}
+
 }  // namespace
 
 Tensor Kernels::output(Arg tensor, int exits, const Logits& like, Dtype dtype) {
@@ -106,36 +114,34 @@ void Kernels::read_loss_inputs(LossJob& job, Arg logits, Arg target, const py::t
   job.target = read_.dense<int64_t>(target, job.logits.samples);
   job.stats = {nullptr, job.logits.exits, job.logits.samples, job.options.rate_count,
                job.options.reduction != Reduction::kNone};
+  if (job.stats.reduced && job.stats.rows() > kMaxSamples) {
+    throw std::invalid_argument("a loss can reduce at most 2**30 exits times samples");
+  }
   job.stats.data = read_.dense<float>(stats, job.stats.size());
 }
 
 void Kernels::loss(Arg logits, Arg target, const py::tuple& options, Arg loss, Arg parts,
                    Arg stats) {
-  Loss job;
-  read_loss_inputs(job, logits, target, options, stats);
-  if (job.target) check_labels(job.target, job.logits);
-  job.loss = read_.dense<float>(loss, loss_count(job.logits, job.options));
-  job.parts = read_.dense<float>(parts, 2 * row_count(job.logits));
-  submit(job, loss);
-  if (job.stats.reduced) {
-    submit(LossTotal{{}, job.stats, job.options.reduction, job.loss}, loss);
-  }
+  with_rate_capacity(options, [&]<int kCapacity>() {
+    Loss<kCapacity> job;
+    read_loss_inputs(job, logits, target, options, stats);
+    if (job.target) check_labels(job.target, job.logits);
+    job.loss = read_.dense<float>(loss, loss_count(job.logits, job.options));
+    job.parts = read_.dense<float>(parts, 2 * row_count(job.logits));
+    submit(job, loss);
+    if (job.stats.reduced) submit(LossTotal{{}, job.stats, job.options.reduction, job.loss}, loss);
+  });
 }
 
 void Kernels::loss_backward(Arg logits, Arg target, const py::tuple& options, Arg stats,
                             Arg grad_loss, Arg grad_logits) {
-  const auto run_with = [&]<int kCapacity>() {
+  with_rate_capacity(options, [&]<int kCapacity>() {
     LossBackward<kCapacity> job;
     read_loss_inputs(job, logits, target, options, stats);
     job.grad_loss = read_.dense<float>(grad_loss, loss_count(job.logits, job.options));
     job.grad_logits = output(grad_logits, job.logits.exits, job.logits, job.logits.dtype);
     submit(job, grad_logits);
-  };
-  if (py::len(options[kRates]) <= kUsualRates) {
-    run_with.operator()<kUsualRates>();
-  } else {
-    run_with.operator()<kMaxRates>();
-  }
+  });
 }
 
 }  // namespace gcdm::binding

@@ -62,8 +62,8 @@ class CudaKernels : public Kernels {
 #ifdef GCDM_CUDA_SIMULATOR
 class SimulatedCudaKernels : public Kernels {
  public:
-  SimulatedCudaKernels(int multiprocessors, int shared_bytes)
-      : device_{multiprocessors, shared_bytes} {}
+  SimulatedCudaKernels(int multiprocessors, int shared_bytes, bool has_clusters)
+      : device_{multiprocessors, shared_bytes, has_clusters} {}
 
  private:
   void run(AnyJob job, Shape, Arg) override { cuda::simulate(job, device_); }
@@ -105,7 +105,8 @@ PYBIND11_MODULE(_native, module) {
 
 #ifdef GCDM_CUDA_SIMULATOR
   py::class_<SimulatedCudaKernels, Kernels>(module, "SimulatedCudaKernels")
-      .def(py::init<int, int>(), py::arg("multiprocessors"), py::arg("shared_bytes"));
+      .def(py::init<int, int, bool>(), py::arg("multiprocessors"), py::arg("shared_bytes"),
+           py::arg("has_clusters"));
 #endif
 }
 

@@ -48,6 +48,11 @@ class SimdGroup {
     return rows;
   }
 
+  GCDM_INLINE Rows request(Rows rows) const { return rows; }
+  GCDM_INLINE Rows receive(Rows rows) const { return rows; }
+  GCDM_INLINE Share share() const { return {}; }
+  GCDM_INLINE void add_shares(Buffer) const {}
+
   GCDM_INLINE Floats read(const float* source) const {
     return load_first<Floats>(reinterpret_cast<const char*>(source), samples_);
   }

@@ -5,6 +5,12 @@
 
 #include "rows/views.h"
 
+#ifdef __CUDA_ARCH__
+#define GCDM_ROLLED _Pragma("unroll 1")
+#else
+#define GCDM_ROLLED
+#endif
+
 namespace gcdm::cuda {
 
 inline constexpr int kQuad = 4;
@@ -44,10 +50,14 @@ GCDM_INLINE Floats operator-(Floats a) {
   return quad_of([&](int i) { return -a.lanes[i]; });
 }
 
-// The jobs divide only by numbers below 8, where the fast division is within two units.
+// The jobs divide only by normal numbers below 8, where this is within two units.
 GCDM_INLINE Floats operator/(Floats a, Floats b) {
 #ifdef __CUDA_ARCH__
-  return quad_of([&](int i) { return __fdividef(a.lanes[i], b.lanes[i]); });
+  return quad_of([&](int i) {
+    float reciprocal;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(b.lanes[i]));
+    return a.lanes[i] * reciprocal;
+  });
 #else
   return quad_of([&](int i) { return a.lanes[i] / b.lanes[i]; });
 #endif

@@ -41,8 +41,12 @@ struct SimulatedThread {
 
   int index() const { return thread; }
   int block() const;
+  int slice() const;
   float* shared_memory() const;
-  float shuffle_xor(unsigned mask, float value, int distance) const;
+  float shuffle_xor(float value, int distance) const;
+  void publish(int place, float value) const {
+    if (thread % kWarp == 0) shared_memory()[place] = value;
+  }
   void sync_block() const;
   void fail_on_label() const;
   void prefetch(const char* address) const { *static_cast<const volatile char*>(address); }
@@ -56,12 +60,11 @@ class Block {
     ucontext_t context;
     std::unique_ptr<char[]> stack{new char[kStackBytes]};
     State state;
-    unsigned mask;
     int distance;
     float offered, received;
   };
 
-  int index = 0;
+  int index = 0, slice = 0;
   bool has_failed = false;
   Scratch shared;
   std::vector<Fiber> fibers;
@@ -69,8 +72,8 @@ class Block {
   Block(const Plan& plan, std::function<void(SimulatedThread)> body)
       : fibers(plan.threads), shared_floats_(plan.shared_bytes / sizeof(float)), body_(body) {}
 
-  void run(int block_index) {
-    index = block_index;
+  void run(int block_index, int slice_index) {
+    index = block_index, slice = slice_index;
     shared = Scratch(shared_floats_);
     for (Fiber& fiber : fibers) start(fiber);
     const int warps = fibers.size() / kWarp;
@@ -120,30 +123,18 @@ class Block {
         starting_ = {this, warp * kWarp + lane};
         swapcontext(&scheduler_, &lanes[lane].context);
       }
-    } while (complete_shuffles(lanes));
+    } while (complete_shuffle(lanes));
   }
 
-  // A shuffle completes once all the lanes of its mask wait in it, with that same mask.
-  static bool complete_shuffles(Fiber* lanes) {
-    bool completed = false;
+  // A shuffle completes once the whole warp waits in it.
+  static bool complete_shuffle(Fiber* lanes) {
+    const auto waits = [](const Fiber& lane) { return lane.state == State::kAtShuffle; };
+    if (!std::all_of(lanes, lanes + kWarp, waits)) return false;
     for (int lane = 0; lane < kWarp; ++lane) {
-      if (lanes[lane].state != State::kAtShuffle) continue;
-      const unsigned mask = lanes[lane].mask;
-      unsigned arrived = 0;
-      for (int other = 0; other < kWarp; ++other) {
-        if (lanes[other].state == State::kAtShuffle && lanes[other].mask == mask)
-          arrived |= 1u << other;
-      }
-      if (arrived != mask) continue;
-      for (int other = 0; other < kWarp; ++other) {
-        if (!(mask >> other & 1)) continue;
-        const int source = other ^ lanes[other].distance;
-        lanes[other].received = mask >> source & 1 ? lanes[source].offered : NAN;
-        lanes[other].state = State::kRunnable;
-      }
-      completed = true;
+      lanes[lane].received = lanes[lane ^ lanes[lane].distance].offered;
+      lanes[lane].state = State::kRunnable;
     }
-    return completed;
+    return true;
   }
 
   int64_t shared_floats_;
@@ -153,11 +144,12 @@ class Block {
 
 int SimulatedThread::block() const { return owner->index; }
 
+int SimulatedThread::slice() const { return owner->slice; }
+
 float* SimulatedThread::shared_memory() const { return owner->shared.data(); }
 
-float SimulatedThread::shuffle_xor(unsigned mask, float value, int distance) const {
+float SimulatedThread::shuffle_xor(float value, int distance) const {
   Block::Fiber& fiber = owner->fibers[thread];
-  fiber.mask = mask;
   fiber.distance = distance;
   fiber.offered = value;
   owner->wait(thread, Block::State::kAtShuffle);
@@ -175,14 +167,18 @@ void simulate_job(const SomeJob& job, DeviceLimits device) {
     workspace = Scratch(floats);
     return workspace.data();
   });
-  if (plan.blocks < 1 || plan.threads > SomeJob::kMaxLanes ||
-      plan.shared_bytes > device.shared_bytes) {
+  if (plan.blocks < 1 || plan.slices > 65535 || plan.shared_bytes > device.shared_bytes ||
+      plan.threads > plan.cluster * most_threads<SomeJob>(plan.quads) ||
+      (plan.cluster > 1 && plan.quads != most_quads<SomeJob>())) {
     throw std::logic_error("a GPU would refuse this launch");
   }
   Block block(plan, [&](SimulatedThread thread) {
-    plan.packed ? run_thread<true>(thread, job, plan) : run_thread<false>(thread, job, plan);
+    with_form<SomeJob>(
+        plan, [&]<bool kPacked, int kQuads>() { run_thread<kPacked, kQuads>(thread, job, plan); });
   });
-  for (int index = 0; index < plan.blocks; ++index) block.run(index);
+  for (int index = 0; index < plan.blocks; ++index) {
+    for (int slice = 0; slice < plan.slices; ++slice) block.run(index, slice);
+  }
   if (workspace.overrun()) throw std::logic_error("a simulated kernel overran its workspace");
 }
 

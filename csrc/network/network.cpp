@@ -115,7 +115,7 @@ class Network::Worker {
   }
 
   static int64_t decision_size(const Program& program) {
-    return cpu::scratch_size({1, 1, program.classes, Fusion::kBuffers});
+    return cpu::scratch_size({1, 1, program.classes, Fusion::kRegisterBuffers});
   }
 
   bool goes_on(int64_t index, int stage) const {

@@ -47,13 +47,16 @@ struct Fusion : Job {
   float* confidence;
   bool softmax_score;
 
-  static constexpr int kBuffers = 2;
+  static constexpr int kRegisterBuffers = 2;
 
+  // Each share runs the chain as far as it needs, so only the decisions are worth sharing.
   GCDM_INLINE Shape shape() const {
-    return {logits.exits, logits.samples, logits.classes, kBuffers};
+    return {logits.exits, logits.samples, logits.classes, kRegisterBuffers,
+            label ? logits.exits : 1};
   }
   void visit_tensors(auto visit) const { visit(logits), visit(initial), visit(evidence); }
 
+  // The pass that fuses one exit also reads the next, so that an exit costs one reduction.
   template <class Group>
   GCDM_INLINE void run(Group& group, int64_t sample) const {
     using V = typename Group::Values;
@@ -61,50 +64,75 @@ struct Fusion : Job {
     const auto fused = group.buffer(0);
     const auto own = group.buffer(1);
     const float classes = logits.classes;
-    S fused_total{};
-    const Rows prior = initial.rows(0, sample);
-    if (initial) {
-      fused_total = group.reduce([&](auto at) {
-        const V e = at.load(prior);
-        at.store(fused, e);
-        return terms(sum(e));
-      })[0];
-    }
-    for (int exit = 0; exit < logits.exits; ++exit) {
-      const Rows in = logits.rows(exit, sample);
-      const Rows next = exit + 1 < logits.exits ? logits.rows(exit + 1, sample)
-                                                : group.following(logits.rows(0, sample));
-      const Rows out = as_floats(evidence.rows(exit, sample));
-      const auto [own_total] = group.reduce(
-          [&](auto at) {
-            const V e = evidence_of(at.load(in)).value;
-            at.store(own, e);
-            return terms(sum(e));
-          },
-          next, group.following(prior), Written{out});
+    const auto input = [&](int exit) {
+      return exit < logits.exits ? logits.rows(exit, sample)
+                                 : group.following(logits.rows(0, sample));
+    };
+    const auto read = [&](auto at, const auto& rows) {
+      const V e = evidence_of(at.load(rows)).value;
+      at.store(own, e);
+      return e;
+    };
+    const auto first_request = group.request(input(0));
+    const auto prior_request = group.request(initial.rows(0, sample));
+    auto coming = group.request(input(1));
+    const auto first = group.receive(first_request), prior = group.receive(prior_request);
+    // The sums of the fused evidence, and of the next exit's own.
+    std::array<S, 2> totals = group.reduce(
+        [&](auto at) {
+          const V e = load_optional(at, prior);
+          at.store(fused, e);
+          return terms(sum(e), sum(read(at, first)));
+        },
+        input(1), group.following(initial.rows(0, sample)), Written{evidence.rows(0, sample)});
 
-      const bool starts = exit == 0 && !initial;
-      const FusionStep<S> step(fused_total, own_total, classes);
+    const Share share = group.share();
+    for (int exit = 0, wanted = share.first; wanted < logits.exits; ++exit) {
+      const Rows out = as_floats(evidence.rows(exit, sample));
+      const bool starts = exit == 0 && !initial, stores = evidence && exit == wanted;
+      const FusionStep<S> step(totals[0], totals[1], classes);
       const auto advance = [&](auto at) {
         V e = at.load(own);
         // a2 * e is below 1/2, so this order cannot overflow before the result does.
         if (!starts) e = (e * at(step.a2) + at(step.a0)) * at.load(fused) + e * at(step.a1);
         at.store(fused, e);
-        if (out.data) at.store(out, e);
+        if (stores) at.store(out, e);
         return e;
       };
-      const int64_t index = logits.index(exit, sample);
-      if (label) {
-        const auto [total, best] = group.reduce([&](auto at) {
+      S best{};
+      if (exit + 1 == logits.exits) {
+        const auto last = group.reduce([&](auto at) {
           const V e = advance(at);
           return terms(sum(e), largest(e));
         });
-        fused_total = total;
-        decide(group, total, best, index);
+        totals[0] = last[0], best = last[1];
       } else {
-        fused_total = group.reduce([&](auto at) { return terms(sum(advance(at))); })[0];
+        const auto next = group.receive(coming);
+        const Rows later = input(exit + 2);
+        const Written next_out{evidence.rows(exit + 1, sample)};
+        coming = group.request(later);
+        if (label && exit == wanted) {
+          const auto three = group.reduce(
+              [&](auto at) {
+                const V e = advance(at);
+                return terms(sum(e), sum(read(at, next)), largest(e));
+              },
+              later, next_out);
+          totals = {three[0], three[1]}, best = three[2];
+        } else {
+          totals = group.reduce(
+              [&](auto at) {
+                const V e = advance(at);
+                return terms(sum(e), sum(read(at, next)));
+              },
+              later, next_out);
+        }
       }
-      group.write(uncertainty + index, classes / (fused_total + classes));
+      if (exit != wanted) continue;
+      wanted += share.stride;
+      const int64_t index = logits.index(exit, sample);
+      group.write(uncertainty + index, classes / (totals[0] + classes));
+      if (label) decide(group, totals[0], best, index);
     }
   }
 
@@ -148,8 +176,11 @@ struct FusionBackward : Job {
   Tensor grad_initial;
 
   static constexpr int kMaxLanes = 512;
+  static constexpr int kRegisterBuffers = 3;
 
-  GCDM_INLINE Shape shape() const { return {logits.exits, logits.samples, logits.classes, 3}; }
+  GCDM_INLINE Shape shape() const {
+    return {logits.exits, logits.samples, logits.classes, kRegisterBuffers};
+  }
   void visit_tensors(auto visit) const {
     visit(logits), visit(initial), visit(evidence);
     visit(grad_evidence), visit(grad_logits), visit(grad_initial);
@@ -163,25 +194,36 @@ struct FusionBackward : Job {
     const auto own = group.buffer(1);
     const auto slope = group.buffer(2);
     const float classes = logits.classes;
+    const int last = logits.exits - 1;
+    auto coming_in = group.request(logits.rows(last, sample));
+    auto coming_upstream = group.request(grad_evidence.rows(last, sample));
+    auto coming_prior = group.request(prior_of(last, sample));
+    const auto uncertainty_and_grad = [&](int exit) {
+      const int64_t index = logits.index(exit, sample);
+      return std::array{group.read(uncertainty + index),
+                        grad_uncertainty ? group.read(grad_uncertainty + index) : S{}};
+    };
+    auto coming_scalars = uncertainty_and_grad(last);
     S grad_total{};
-    for (int exit = logits.exits - 1; exit >= 0; --exit) {
-      const Rows in = logits.rows(exit, sample);
-      const Rows upstream = grad_evidence.rows(exit, sample);
+    for (int exit = last; exit >= 0; --exit) {
+      const auto in = group.receive(coming_in), upstream = group.receive(coming_upstream);
+      const auto prior = group.receive(coming_prior);
       const Rows out = grad_logits.rows(exit, sample);
       const bool starts = exit == 0 && !initial;
-      const Rows prior = prior_of(exit, sample);
-      const int64_t index = logits.index(exit, sample);
-      const S u = group.read(uncertainty + index);
-      if (grad_uncertainty) grad_total -= group.read(grad_uncertainty + index) * u * u / classes;
-      const bool is_last = exit == logits.exits - 1;
+      const S u = coming_scalars[0];
+      if (grad_uncertainty) grad_total -= coming_scalars[1] * u * u / classes;
       const auto incoming = [&](auto at) {
-        return load_optional(at, upstream) + (is_last ? V{} : at.load(grad_fused)) + at(grad_total);
+        const V own_part = load_optional(at, upstream) + at(grad_total);
+        return exit == last ? own_part : own_part + at.load(grad_fused);
       };
-      const int next = exit > 0 ? exit - 1 : logits.exits - 1;
+      const int next = exit > 0 ? exit - 1 : last;
       const auto upcoming = [&](Rows rows) { return exit > 0 ? rows : group.following(rows); };
       const Rows next_in = upcoming(logits.rows(next, sample));
       const Rows next_upstream = upcoming(grad_evidence.rows(next, sample));
       const Rows next_prior = upcoming(prior_of(next, sample));
+      coming_in = group.request(next_in), coming_upstream = group.request(next_upstream);
+      coming_prior = group.request(next_prior);
+      coming_scalars = uncertainty_and_grad(next);
       if (starts) {
         group.each([&](auto at) { at.store(out, incoming(at) * evidence_of(at.load(in)).slope); },
                    next_in, next_upstream, next_prior);

@@ -64,7 +64,13 @@ GCDM_INLINE float from_half(uint16_t half, Dtype dtype) {
 
 GCDM_INLINE uint16_t to_half(float value, Dtype dtype) {
   if (dtype == Dtype::kFloat16) return to_float16(value);
+#if __CUDA_ARCH__ >= 800
+  uint16_t half;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(half) : "f"(value));
+  return half;
+#else
   return static_cast<uint16_t>(round_to_bfloat16(bit_cast<uint32_t>(value)));
+#endif
 }
 
 GCDM_INLINE float load_element(const char* data, Dtype dtype, int64_t offset) {

@@ -10,10 +10,9 @@
 
 namespace gcdm {
 
-inline constexpr int kUsualRates = 2;
-
-using AnyJob = std::variant<const Opinion*, const OpinionBackward*, const Fusion*,
-                            const FusionBackward*, const Loss*, const LossTotal*,
-                            const LossBackward<kUsualRates>*, const LossBackward<kMaxRates>*>;
+using AnyJob =
+    std::variant<const Opinion*, const OpinionBackward*, const Fusion*, const FusionBackward*,
+                 const Loss<kUsualRates>*, const Loss<kMaxRates>*, const LossTotal*,
+                 const LossBackward<kUsualRates>*, const LossBackward<kMaxRates>*>;
 
 }  // namespace gcdm

@@ -5,45 +5,56 @@
 
 namespace gcdm {
 
+// kRates bounds the rate count, since a GPU's registers cannot be indexed at run time.
+template <int kRates>
 struct Loss : LossJob {
   float* loss;   // [exits, samples] without a reduction; else LossTotal fills it
   float* parts;  // [2, exits, samples]: the weighted evidential term, and the JS term
 
+  // "Shifted" is evidence minus its peak. The teacher has one softmax for each rate.
+  enum BufferName { kEvidence, kMass, kTeacherShifted, kTeacherSoftmax };
+
   static constexpr int kMaxLanes = 512;
+  static constexpr int kRegisterBuffers = kRates == kUsualRates ? kTeacherSoftmax + kRates : 0;
 
   GCDM_INLINE Shape shape() const {
-    const int buffers = options.js_rates() ? kTeacherSoftmax + 2 * options.js_rates() : 1;
-    return {logits.exits, logits.samples, logits.classes, buffers};
+    const int buffers = options.js_rates() ? kTeacherSoftmax + options.rate_count : 1;
+    return {logits.exits, logits.samples, logits.classes, buffers, logits.exits - 1};
   }
   void visit_tensors(auto visit) const { visit(logits); }
 
   template <class Group>
   GCDM_INLINE void run(Group& group, int64_t sample) const {
     using S = typename Group::Scalar;
+    const int last = logits.exits - 1;
+    auto coming = group.request(logits.rows(last, sample));
     const S label = labels(group, sample);
-    if (target) group.assert_label(target + sample, logits.classes);
-    const auto ignored = label == float{kIgnoredLabel};
-    S sample_loss{};
-    // Backwards, so that the teacher comes first.
-    for (int exit = logits.exits - 1; exit >= 0; --exit) {
-      Sums<S> sums = read_exit(group, exit, sample, label);
-      const S js = select(ignored, S{}, js_term(group, exit, sample, sums));
+    const Share share = group.share();
+    std::array<S, kRates> teacher_log_partitions{};
+    // The teacher comes first.
+    for (int exit = last, next = share.first;; exit = next, next += share.stride) {
+      const auto in = group.receive(coming);
+      const Rows later =
+          next < last ? logits.rows(next, sample) : group.following(logits.rows(last, sample));
+      coming = group.request(later);
+      Sums<S> sums = read_exit(group, in, later, label);
+      group.write(stats.of(exit, sample, kPeak), sums.peak);
+      const auto ignored = label == float{kIgnoredLabel};
+      const S js = select(ignored, S{}, js_term(group, exit, sample, sums, teacher_log_partitions));
       const S evidential = select(ignored, S{}, evidential_term(group, exit, sample, sums, label));
-      const S exit_loss = evidential + options.js_weight * js;
-      sample_loss += exit_loss;
       const int64_t index = logits.index(exit, sample);
+      const S exit_loss = evidential + options.js_weight * js;
       group.write(parts + index, evidential);
-      group.write(parts + logits.index(logits.exits, 0) + index, js);
+      group.write(parts + stats.rows() + index, js);
+      group.write(stats.losses() + index, exit_loss);
+      group.write(stats.counted() + index, select(ignored, S{}, S{} + 1.0f));
       if (options.reduction == Reduction::kNone) group.write(loss + index, exit_loss);
+      if (next >= last) break;
     }
-    group.write(stats.sample_losses() + sample, sample_loss);
-    group.write(stats.counted() + sample, select(ignored, S{}, S{} + 1.0f));
+    if (target) group.assert_label(target + sample, logits.classes);
   }
 
  private:
-  // After the first two, each JS rate has the teacher's softmax and its logarithm.
-  enum BufferName { kEvidence, kMass, kTeacherSoftmax };
-
   template <class S>
   struct Sums {
     S total, peak, at_label;
@@ -55,11 +66,9 @@ struct Loss : LossJob {
     S value, by_q, by_q_squared, by_evidence, constant, at_label;
   };
 
-  template <class Group, class S>
-  GCDM_INLINE Sums<S> read_exit(Group& group, int exit, int64_t sample, S label) const {
+  template <class Group, class Received, class S>
+  GCDM_INLINE Sums<S> read_exit(Group& group, const Received& in, Rows next, S label) const {
     using V = typename Group::Values;
-    const Rows in = logits.rows(exit, sample);
-    const Rows next = logits.rows(exit > 0 ? exit - 1 : 0, sample);
     const auto evidence = group.buffer(kEvidence);
     const auto [total, peak, at_label] = group.reduce(
         [&](auto at) {
@@ -68,20 +77,20 @@ struct Loss : LossJob {
           return terms(sum(e), largest(e), sum(select(at.classes() == V{} + at(label), e, V{})));
         },
         next);
-    group.write(stats.of(exit, sample, kPeak), peak);
     return {total, peak, at_label, S{}, S{}};
   }
 
   // Takes the softmax at every rate, and completes `sums` from the first.
   template <class Group, class S>
-  GCDM_INLINE S js_term(Group& group, int exit, int64_t sample, Sums<S>& sums) const {
+  GCDM_INLINE S js_term(Group& group, int exit, int64_t sample, Sums<S>& sums,
+                        std::array<S, kRates>& teacher_log_partitions) const {
     const bool has_js = options.js_rates() > 0;
     const auto evidence = group.buffer(kEvidence);
-    const auto mass = group.buffer(has_js ? kMass : kEvidence);
+    const auto mass = group.buffer(kMass);
     const S peak = sums.peak;
     std::array<S, 2> powers{};  // The sums of the exponentials, and of their squares.
     S js{};
-    for (int slot = 0; slot < options.rate_count; ++slot) {
+    for_each_rate([&](int slot) {
       const bool squared = options.squares_previous(slot);
       if (!squared) {
         const float rate = options.rates[slot] * kLog2E;
@@ -100,47 +109,61 @@ struct Loss : LossJob {
         sums.log_partition = log_partition;
         sums.q_squared = powers[1] * scale * scale;
       }
+      S log_scale_ratio{};
+      GCDM_UNROLL
+      for (int constant = 0; constant < kRates; ++constant) {
+        S& teachers = teacher_log_partitions[constant];
+        teachers = constant == slot && exit == logits.exits - 1 ? log_partition : teachers;
+        log_scale_ratio = constant == slot ? teachers - log_partition : log_scale_ratio;
+      }
       std::array<S, 2> divergence{};
       if (slot >= options.first_js_rate) {
-        divergence = divergences(group, exit, slot, peak, scale, log_partition);
+        divergence = divergences(group, exit, slot, peak, scale, log_scale_ratio);
         js += (divergence[0] + divergence[1]) * (0.5f / options.js_rates());
       }
       group.write(stats.of(exit, sample, slot, kOwnDivergence), divergence[0]);
       group.write(stats.of(exit, sample, slot, kTeacherDivergence), divergence[1]);
-    }
+    });
     // Rounding can leave nearly equal exits just below zero.
     return select(js < 0.0f, S{}, js);
+  }
+
+  template <class Body>
+  GCDM_INLINE void for_each_rate(Body body) const {
+    if constexpr (kRates == kUsualRates) {
+      body(0);
+      if (options.rate_count > 1) body(1);
+    } else {
+      for (int slot = 0; slot < options.rate_count; ++slot) body(slot);
+    }
   }
 
   // This exit's and the teacher's, from their mixture. The teacher only fills its buffers.
   template <class Group, class S>
   GCDM_INLINE std::array<S, 2> divergences(Group& group, int exit, int slot, S peak, S scale,
-                                           S log_partition) const {
+                                           S log_scale_ratio) const {
     using V = typename Group::Values;
-    const auto evidence = group.buffer(kEvidence);
-    const auto mass = group.buffer(kMass);
-    const auto teacher = group.buffer(kTeacherSoftmax + 2 * (slot - options.first_js_rate));
-    const auto log_teacher = group.buffer(kTeacherSoftmax + 2 * (slot - options.first_js_rate) + 1);
+    const auto evidence = group.buffer(kEvidence), mass = group.buffer(kMass);
+    const auto teacher_shifted = group.buffer(kTeacherShifted);
+    const auto teacher = group.buffer(kTeacherSoftmax + slot);
     const float rate = options.rates[slot];
     const bool squared = options.squares_previous(slot);
     const auto softmax = [&](auto at) {
       const V exponential = at.load(mass);
       return (squared ? exponential * exponential : exponential) * at(scale);
     };
-    const auto log_softmax = [&](auto at) {
-      return (at.load(evidence) - at(peak)) * rate - at(log_partition);
-    };
     if (exit == logits.exits - 1) {
       group.each([&](auto at) {
         at.store(teacher, softmax(at) + kTiny);
-        at.store(log_teacher, log_softmax(at));
+        at.store(teacher_shifted, at.load(evidence) - at(peak));
       });
       return {};
     }
     return group.reduce([&](auto at) {
       const V p = softmax(at);
       const V q = at.load(teacher);
-      const auto ratios = log_ratios(p, q, log_softmax(at) - at.load(log_teacher));
+      const V gap = at.load(evidence) - at(peak) - at.load(teacher_shifted);
+      const auto ratios = log_ratios(p, q, gap * rate + at(log_scale_ratio));
       return terms(sum(p * ratios[0]), sum(q * ratios[1]));
     });
   }
@@ -208,26 +231,27 @@ struct Loss : LossJob {
   }
 };
 
-// Adds up the samples' losses in a fixed order, taking the batch as one row.
+// Adds up the losses of all exits and samples in a fixed order, taking them as one row.
 struct LossTotal : Job {
   LossStats stats;
   Reduction reduction;
   float* loss;
 
-  GCDM_INLINE Shape shape() const { return {1, 1, stats.samples, 0}; }
+  GCDM_INLINE Shape shape() const { return {1, 1, static_cast<int>(stats.rows()), 0}; }
   GCDM_INLINE static Tensor row_at(float* data) { return {reinterpret_cast<char*>(data)}; }
   void visit_tensors(auto visit) const {
-    visit(row_at(stats.sample_losses())), visit(row_at(stats.counted()));
+    visit(row_at(stats.losses())), visit(row_at(stats.counted()));
   }
 
   template <class Group>
   GCDM_INLINE void run(Group& group, int64_t) const {
     using S = typename Group::Scalar;
-    const Rows losses = row_at(stats.sample_losses()).rows(0, 0);
+    const Rows losses = row_at(stats.losses()).rows(0, 0);
     const Rows counted = row_at(stats.counted()).rows(0, 0);
     const auto [total, count] =
         group.reduce([&](auto at) { return terms(sum(at.load(losses)), sum(at.load(counted))); });
-    const S factor = reduction == Reduction::kMean ? 1.0f / count : S{} + 1.0f;
+    const S factor =
+        reduction == Reduction::kMean ? static_cast<float>(stats.exits) / count : S{} + 1.0f;
     group.write(stats.factor(), factor);
     group.write(loss, total * factor);
   }

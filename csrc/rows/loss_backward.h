@@ -5,7 +5,7 @@
 
 namespace gcdm {
 
-// kRates bounds the rate count, since a GPU's registers cannot be indexed at run time.
+// kRates is as for Loss.
 template <int kRates>
 struct LossBackward : LossJob {
   const float* grad_loss;
@@ -25,17 +25,25 @@ struct LossBackward : LossJob {
 
   static constexpr int kMaxLanes = 256;
   static constexpr int kRegisterBuffers = kTeacherSoftmax + kRates;
+  static constexpr bool kReduces = false;
 
   GCDM_INLINE Shape shape() const {
-    return {logits.exits, logits.samples, logits.classes, kTeacherSoftmax + options.rate_count};
+    return {logits.exits, logits.samples, logits.classes, kTeacherSoftmax + options.rate_count,
+            logits.exits - 1};
   }
   void visit_tensors(auto visit) const { visit(logits), visit(grad_logits); }
 
   template <class Group>
   GCDM_INLINE void run(Group& group, int64_t sample) const {
     const int last = logits.exits - 1;
+    const Share share = group.share();
+    const auto student = [&](int exit) {
+      return exit < last ? logits.rows(exit, sample) : group.following(logits.rows(last, sample));
+    };
+    const auto teacher_request = group.request(logits.rows(last, sample));
+    auto coming = group.request(student(share.first));
     const auto label = labels(group, sample);
-    start<true>(group, last, sample, label);
+    start<true>(group, group.receive(teacher_request), student(share.first), last, sample, label);
     GCDM_UNROLL
     for (int slot = 0; slot < kRates; ++slot) {
       if (slot >= options.rate_count) continue;
@@ -45,8 +53,11 @@ struct LossBackward : LossJob {
       const auto softmax = group.buffer(kTeacherSoftmax + slot);
       group.each([&](auto at) { at.store(softmax, at.load(mass) * at(scale) + kTiny); });
     }
-    for (int exit = 0; exit < last; ++exit) {
-      start<false>(group, exit, sample, label);
+    for (int exit = share.first; exit < last; exit += share.stride) {
+      const auto in = group.receive(coming);
+      const Rows next = student(exit + share.stride);
+      coming = group.request(next);
+      start<false>(group, in, next, exit, sample, label);
       GCDM_UNROLL
       for (int slot = 0; slot < kRates; ++slot) {
         if (slot >= options.rate_count) continue;
@@ -55,6 +66,8 @@ struct LossBackward : LossJob {
       }
       finish(group, exit, sample, label, group.buffer(kGrad), group.buffer(kSlope));
     }
+    group.add_shares(group.buffer(kTeacherGrad));
+    if (share.first > 0) return;
     finish(group, last, sample, label, group.buffer(kTeacherGrad), group.buffer(kTeacherSlope));
   }
 
@@ -68,15 +81,14 @@ struct LossBackward : LossJob {
 
   // Reads the exit, takes its exponentials at the first rate, and starts its gradient with the
   // evidential term's.
-  template <bool kIsTeacher, class Group, class S>
-  GCDM_INLINE void start(Group& group, int exit, int64_t sample, S label) const {
+  template <bool kIsTeacher, class Group, class Received, class S>
+  GCDM_INLINE void start(Group& group, const Received& in, Rows next, int exit, int64_t sample,
+                         S label) const {
     using V = typename Group::Values;
     const auto shifted = group.buffer(kIsTeacher ? kTeacherShifted : kShifted);
     const auto slope = group.buffer(kIsTeacher ? kTeacherSlope : kSlope);
     const auto grad = group.buffer(kIsTeacher ? kTeacherGrad : kGrad);
     const auto mass = group.buffer(kMass);
-    const Rows in = logits.rows(exit, sample);
-    const Rows next = logits.rows(kIsTeacher ? 0 : exit + 1, sample);
     const Rows out = grad_logits.rows(exit, sample);
     group.each(
         [&](auto at) {
@@ -98,7 +110,8 @@ struct LossBackward : LossJob {
     const S at_label = weighted(kAtLabel) + constant;
     const S peak = group.read(stats.of(exit, sample, kPeak));
     const float rate = options.rates[0] * kLog2E;
-    const bool has_evidential = options.kind != LossKind::kNone;
+    const bool has_evidential =
+        options.kind != LossKind::kNone && !(kIsTeacher && group.share().first > 0);
     group.each(
         [&](auto at) {
           const V e = at.load(shifted);

@@ -8,6 +8,7 @@ namespace gcdm {
 
 // Eight temperatures, and one more where the evidential term cannot share a temperature of 1.
 inline constexpr int kMaxRates = 9;
+inline constexpr int kUsualRates = 2;
 
 enum class LossKind : int32_t { kNone, kSoftmax, kCrossEntropy, kSquaredError };
 enum class Reduction : int32_t { kNone, kMean, kSum };
@@ -41,14 +42,16 @@ enum ExitStat { kPeak, kByQ, kByQSquared, kByEvidence, kConstant, kAtLabel, kExi
 enum RateStat { kScale, kLogPartition, kOwnDivergence, kTeacherDivergence, kRateStats };
 
 // One float32 tensor: [exits, stats, samples], with the ExitStats and then each rate's RateStats;
-// each sample's loss; 1 for each sample that counts; and the reduction's factor, if there is one.
+// [exits, samples] of losses; the same of ones for the samples that count; and the reduction's
+// factor, if there is one.
 struct LossStats {
   float* data;
   int exits, samples, rate_count;
   bool reduced;
 
+  GCDM_INLINE int64_t rows() const { return int64_t{exits} * samples; }
   GCDM_INLINE int64_t width() const { return kExitStats + rate_count * kRateStats; }
-  GCDM_INLINE int64_t factor_offset() const { return (exits * width() + 2) * samples; }
+  GCDM_INLINE int64_t factor_offset() const { return rows() * (width() + 2); }
   GCDM_INLINE int64_t size() const { return factor_offset() + reduced; }
   GCDM_INLINE float* of(int exit, int64_t sample, ExitStat stat) const {
     return data + (exit * width() + stat) * samples + sample;
@@ -56,8 +59,8 @@ struct LossStats {
   GCDM_INLINE float* of(int exit, int64_t sample, int slot, RateStat stat) const {
     return of(exit, sample, kExitStats) + (int64_t{slot} * kRateStats + stat) * samples;
   }
-  GCDM_INLINE float* sample_losses() const { return counted() - samples; }
-  GCDM_INLINE float* counted() const { return factor() - samples; }
+  GCDM_INLINE float* losses() const { return counted() - rows(); }
+  GCDM_INLINE float* counted() const { return factor() - rows(); }
   GCDM_INLINE float* factor() const { return data + factor_offset(); }
 };
 

@@ -14,6 +14,10 @@
 //                        Scalar for each. Lanes past the last class never enter them.
 //                        Both take further Rows, which are read soon, or Written ones, as hints;
 //   following(rows)      the same of the samples that this group takes next, or absent: a hint;
+//   request(rows)        starts to read rows, which may be absent, and does not wait for them;
+//   receive(request)     what a chunk can load those rows from;
+//   share()              which exits are this group's, where several groups have one sample;
+//   add_shares(buffer)   sums a buffer over those groups, in a job that reduces nothing else;
 //   buffer(i)            scratch, in which each lane reads only what it wrote;
 //   read(p), write(p, s) a Scalar in memory, as floats or int64, with the samples adjacent;
 //   assert_label(p, classes)  stops a GPU on a label out of range. The CPU checks before a job.
@@ -43,6 +47,14 @@ struct Shape {
   int samples;
   int classes;
   int buffers;
+  // How many groups could share one sample's exits, on a device that would otherwise be idle.
+  int shares = 1;
+};
+
+// Every `stride`th exit, from `first` on. What all shares compute, all write, with equal values.
+struct Share {
+  int first = 0;
+  int stride = 1;
 };
 
 struct Job {
@@ -50,9 +62,10 @@ struct Job {
   static constexpr int kMaxLanes = 1024;
   // Whether subnormal numbers, which are slow on some processors, may be taken as zero.
   static constexpr bool kFlushSubnormals = false;
-  // A job that reduces nothing may state its most buffers here. A GPU then runs it on one chunk at
-  // a time, with the buffers in registers, so it must index them by constants.
+  // A job that indexes its buffers by constants states how many, and a GPU keeps them in registers.
   static constexpr int kRegisterBuffers = 0;
+  // Without reductions, a GPU may give parts of a row to groups that never meet.
+  static constexpr bool kReduces = true;
 };
 
 GCDM_INLINE float select(bool condition, float a, float b) { return condition ? a : b; }
@@ -115,6 +128,11 @@ GCDM_INLINE Terms<V, Reductions...> terms(Term<V, Reductions>... each) {
 template <class Chunk>
 GCDM_INLINE typename Chunk::Values load_optional(const Chunk& at, Rows rows) {
   return rows.data ? at.load(rows) : typename Chunk::Values{};
+}
+
+template <class Chunk, class Received>
+GCDM_INLINE typename Chunk::Values load_optional(const Chunk& at, const Received& zeros_if_absent) {
+  return at.load(zeros_if_absent);
 }
 
 }  // namespace gcdm

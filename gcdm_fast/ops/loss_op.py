@@ -32,7 +32,7 @@ class _LossOp(KernelOp):
         parts = first_of(logits).new_empty(2, exits, samples, dtype=torch.float32)
         reduced = options.reduction != NO_REDUCTION
         loss = parts.new_empty(size=() if reduced else (exits, samples))
-        stats = parts.new_empty((exits * loss_stats_width(options) + 2) * samples + int(reduced))
+        stats = parts.new_empty(exits * samples * (loss_stats_width(options) + 2) + int(reduced))
         target = None if extra is None else extra.contiguous()
         kernels.loss(logits, target, options, loss, parts, stats)
         return loss, parts, stats

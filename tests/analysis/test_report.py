@@ -47,7 +47,7 @@ def test_validation_images_are_never_the_test_images(tmp_path):
     write_classes(tmp_path / "test", COUNTS)
     assert sources().validation.source == str(tmp_path / "val")
 
-    held_out = ClassFolders(write_classes(tmp_path / "train", COUNTS)).select([1, 4])
+    held_out = ClassFolders(write_classes(tmp_path / "train", COUNTS, side=17)).select([1, 4])
     model.metadata["split"] = vars(SplitRecord.of(held_out, ()))
     assert sources().validation.paths == held_out.paths
     assert sources(tmp_path / "val").validation.source == str(tmp_path / "val")

@@ -99,7 +99,7 @@ def efficientnet():
     return BACKBONES["efficientnet"]()
 
 
-@pytest.mark.parametrize("names", itertools.permutations(["native", *LIBRARIES]))
+@pytest.mark.parametrize("names", list(itertools.permutations(["native", *LIBRARIES])))
 @torch.no_grad()
 def test_each_stage_can_run_in_another_runtime(efficientnet, names):
     for library in LIBRARIES:

@@ -16,8 +16,8 @@ HAS_GPU = torch.cuda.is_available()
 HOST_KERNELS = {
     **_native.cpu_kernels(),
     # A large device gives a sample many lanes; a small one gives few, and needs the workspace.
-    "simulated-large-gpu": _native.SimulatedCudaKernels(132, shared_bytes=227 * 1024),
-    "simulated-small-gpu": _native.SimulatedCudaKernels(1, shared_bytes=12 * 1024),
+    "simulated-large-gpu": _native.SimulatedCudaKernels(132, 227 * 1024, has_clusters=True),
+    "simulated-small-gpu": _native.SimulatedCudaKernels(1, 12 * 1024, has_clusters=False),
 }
 
 
@@ -67,7 +67,7 @@ def make_backend(label, monkeypatch):
         pytest.skip("needs Triton")
     if label == "triton":
         round_in_the_interpreter(monkeypatch)
-    return Backend(label, label, "cuda" if HAS_GPU and label != "reference" else "cpu")
+    return Backend(label, label, "cuda" if HAS_GPU and label in ("cuda", "triton") else "cpu")
 
 
 @pytest.fixture(params=["reference", *HOST_KERNELS, "cuda", "triton"])

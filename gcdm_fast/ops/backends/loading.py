@@ -67,4 +67,11 @@ def load_triton() -> Loaded:
         return Loaded(launchers, f"{version}, in its interpreter", ("cpu", "cuda"))
     if not torch.cuda.is_available():
         return Loaded(None, f"torch finds no GPU ({version})")
+    if any(torch.cuda.get_device_capability(i) < (8, 0) for i in range(torch.cuda.device_count())):
+        return Loaded(None, f"{version} needs a GPU from Ampere on")
+    try:
+        triton.runtime.driver.active.get_current_target()
+    # Its driver is built on first use, which may fail in many ways.
+    except Exception as error:
+        return Loaded(None, f"{version} needs a C compiler and Python's headers ({error})")
     return Loaded(launchers, version, ("cuda",))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gcdm_fast.ops.backends.protocol import loss_stats_width
 from gcdm_fast.ops.backends.triton.fusion import fuse_backward_kernel, fuse_kernel
 from gcdm_fast.ops.backends.triton.loss import loss_kernel, total_kernel
 from gcdm_fast.ops.backends.triton.loss_backward import loss_backward_kernel
@@ -138,10 +139,9 @@ def loss(
     stats: Tensor,
 ) -> None:
     layout = _layout(logits)
-    reduced = options.reduction != NO_REDUCTION
     layout.launch(
         loss_kernel,
-        *(target, None if reduced else loss, parts, stats),
+        *(target, parts, stats),
         *_loss_scalars(options),
         options.label_smoothing,
         FIRST_JS_RATE=options.first_js_rate,
@@ -151,12 +151,13 @@ def loss(
         debug=target is not None,
         sanitize_overflow=False,
     )
-    if reduced:
-        sample_losses = stats[-2 * layout.samples - 1 :]
-        with torch.cuda.device(loss.get_device()):
-            total_kernel[(1,)](
-                sample_losses, loss, layout.samples, options.reduction, _ELEMENTWISE_TILE
-            )
+    rows = layout.exits * layout.samples
+    losses = stats[rows * loss_stats_width(options) :]
+    if options.reduction == NO_REDUCTION:
+        loss.copy_(losses[:rows].view_as(loss))
+        return
+    with torch.cuda.device(loss.get_device()):
+        total_kernel[(1,)](losses, loss, rows, layout.exits, options.reduction, _LARGEST_TILE)
 
 
 def loss_backward(

@@ -133,33 +133,29 @@ def evidential_term(
 
 @triton.jit
 def store_terms(
-    loss: tl.tensor,
-    parts: tl.tensor,
+    outputs: tl.tuple,
     row: tl.tensor,
-    js_offset: tl.tensor,
+    rows: tl.tensor,
     live: tl.tensor,
     counts: tl.tensor,
     evidential: tl.tensor,
     js: tl.tensor,
     js_weight: tl.tensor,
-) -> tl.tensor:
+) -> None:
     evidential = tl.where(counts, evidential, 0.0)
     # Rounding can leave nearly equal exits just below zero.
     js = tl.where(counts, tl.where(js < 0.0, 0.0, js), 0.0)
+    parts, losses = outputs
     tl.store(parts + row, evidential, live)
-    tl.store(parts + js_offset + row, js, live)
-    exit_loss = evidential + js_weight * js
-    if loss is not None:
-        tl.store(loss + row, exit_loss, live)
-    return exit_loss
+    tl.store(parts + rows + row, js, live)
+    tl.store(losses + row, evidential + js_weight * js, live)
+    tl.store(losses + rows + row, counts.to(tl.float32), live)
 
 
 @triton.jit
 def loss_kernel(
     logits: tl.tensor,
     target: tl.tensor,
-    # [EXITS, samples] without a reduction; else None, and total_kernel follows.
-    loss: tl.tensor,
     parts: tl.tensor,
     stats: tl.tensor,
     rates: tl.tuple,
@@ -206,10 +202,9 @@ def loss_kernel(
     )
     store_all(saved, exit_stats, live, counts)
     value *= exit_weight(weights, EXITS - 1)
-    js_offset = EXITS * exit_rows
-    sample_loss = store_terms(
-        loss, parts, last_row, js_offset, live, counts, value, zero, js_weight
-    )
+    rows = EXITS * exit_rows
+    outputs = parts, stats + rows * WIDTH
+    store_terms(outputs, last_row, rows, live, counts, value, zero, js_weight)
 
     for exit in range(EXITS - 1):
         row = exit * exit_rows + sample
@@ -243,31 +238,28 @@ def loss_kernel(
             rate_stats = (scales[0], scales[1], own_divergence, teacher_divergence)
             store_all(saved + (EXIT_STATS + RATE_STATS * slot), rate_stats, live, counts)
         value *= exit_weight(weights, exit)
-        sample_loss += store_terms(loss, parts, row, js_offset, live, counts, value, js, js_weight)
-
-    sample_losses = stats + exit_rows * (EXITS * WIDTH)
-    tl.store(sample_losses + sample, sample_loss, live)
-    tl.store(sample_losses + exit_rows + sample, counts.to(tl.float32), live)
+        store_terms(outputs, row, rows, live, counts, value, js, js_weight)
 
 
 @triton.jit
 def total_kernel(
-    sample_losses: tl.tensor,
+    losses: tl.tensor,
     loss: tl.tensor,
-    samples: tl.tensor,
+    rows: tl.tensor,
+    EXITS: tl.constexpr,
     REDUCTION: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Adds up the samples' losses in a fixed order. Their counts and the factor follow them."""
-    counted = sample_losses + samples
+    """Adds up the losses in a fixed order. Their counts and the factor follow them."""
+    counted = losses + rows
     total = tl.zeros([BLOCK], tl.float32)
     count = total
     start = 0
-    while start < samples:
+    while start < rows:
         offsets = start + tl.arange(0, BLOCK)
-        total += load(sample_losses, offsets, offsets < samples)
-        count += load(counted, offsets, offsets < samples)
+        total += load(losses, offsets, offsets < rows)
+        count += load(counted, offsets, offsets < rows)
         start += BLOCK
-    factor = 1.0 / tl.sum(count) if REDUCTION == MEAN else 1.0
-    tl.store(counted + samples, factor)
+    factor = EXITS / tl.sum(count) if REDUCTION == MEAN else 1.0
+    tl.store(counted + rows, factor)
     tl.store(loss, tl.sum(total) * factor)

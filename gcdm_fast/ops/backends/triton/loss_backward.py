@@ -87,7 +87,7 @@ def loss_backward_kernel(
     label, counts = load_labels(target, sample, live)
     classes, offsets, in_bounds = tile(sample, live, tl.program_id(1) * BLOCK, K, BLOCK)
     mask = in_bounds & counts
-    factor = stats + exit_rows * (EXITS * WIDTH + 2)
+    factor = stats + exit_rows * (EXITS * (WIDTH + 2))
 
     last_offsets = (EXITS - 1) * exit_rows * K + offsets
     teacher_saved = stats + (sample * EXITS + (EXITS - 1)) * WIDTH
