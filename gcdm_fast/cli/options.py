@@ -48,7 +48,9 @@ Classes = Annotated[
 Policy = Annotated[
     Path | None, typer.Option(help="An exit policy from `calibrate`.", show_default="no early exit")
 ]
-Runtime = Annotated[str, typer.Option(help="auto, native, onnxruntime, openvino or torch.")]
+Runtime = Annotated[
+    str, typer.Option(help="auto, native, onnxruntime, openvino, compiled or torch.")
+]
 Precision = Annotated[
     str | None,
     typer.Option(help="float32, bfloat16, float16 or int8.", show_default="the policy's"),

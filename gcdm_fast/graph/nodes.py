@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Size, Tensor
 
 from gcdm_fast.errors import InputError
@@ -146,6 +147,15 @@ class Convolution(Node):
     @property
     def macs(self) -> int:
         return self.pixels * self.weight.numel()
+
+    def weight_with_groups_joined(self, count: int) -> Tensor:
+        """For `count` times fewer groups, with zeros between the old ones."""
+        if count == 1:
+            return self.weight
+        channels = torch.arange(self.channels, device=self.weight.device)
+        spread = self.weight.new_zeros(self.channels, count, *self.weight.shape[1:])
+        spread[channels, channels * self.groups // self.channels % count] = self.weight
+        return spread.flatten(1, 2)
 
 
 @dataclass(eq=False, repr=False)

@@ -50,6 +50,10 @@ class Window(NamedTuple):
         sources = self.sources()
         return sources.where(sources >= 0, sources.amax(0).clamp(min=0))
 
+    def weights_of_average(self, counts_padding: bool) -> Tensor:
+        counted = (self.sources() >= 0) | counts_padding
+        return (counted / counted.sum(0)).float()
+
 
 # Only while a program uses it: a large image's tables take hundreds of megabytes.
 _windows: WeakValueDictionary[Window, Tensor] = WeakValueDictionary()

@@ -13,7 +13,6 @@ from gcdm_fast.graph.probe import agree, probe_images
 from gcdm_fast.models import Features, MultiExitModel
 from gcdm_fast.models.copying import copy_module, has_forward_hook
 
-# Wide enough for a GPU's TF32 convolutions.
 _TOLERANCE = 1e-2
 
 
@@ -23,6 +22,14 @@ def frozen_copy(model: MultiExitModel) -> MultiExitModel:
     return copy_module(model).eval().requires_grad_(False)
 
 
+def in_float64(model: MultiExitModel, images: Tensor) -> Tensor | None:
+    """The model's logits, unless its code cannot give them at that precision."""
+    with suppress(RuntimeError), torch.no_grad():
+        logits: Tensor = frozen_copy(model).double()(images.to(torch.float64, copy=True))
+        return logits
+    return None
+
+
 def inference_copy(model: MultiExitModel) -> MultiExitModel:
     """Return an eval-mode copy, channels-last and with BatchNorm folded into the convolutions.
 
@@ -30,16 +37,23 @@ def inference_copy(model: MultiExitModel) -> MultiExitModel:
     and give what the model's do, but it cannot be trained or saved.
     """
     folded = frozen_copy(model)
-    probe = probe_images(model.input_shape, 1).to(next(model.parameters()))
-    with torch.no_grad(), torch.autocast(probe.device.type, enabled=False):
-        captured = capture_modules(folded, probe.clone(), folded, lambda _, m: not m._modules)
-        expected = captured.result
-        _fold(folded, captured.graph)
-        # Such as a view that only fits the usual layout.
-        with suppress(RuntimeError):
-            if agree(_with_layout(folded, torch.channels_last)(probe), expected, _TOLERANCE):
-                return folded
+    # Some networks magnify a GPU's rounding, which is no fault of the folding.
+    if _speed_up(folded) or (
+        next(model.parameters()).is_cuda and _speed_up(frozen_copy(model).double())
+    ):
+        return folded
     return _with_layout(frozen_copy(model), torch.contiguous_format)
+
+
+def _speed_up(model: MultiExitModel) -> bool:
+    """In place. Return whether it still gives the same logits."""
+    probe = probe_images(model.input_shape, 1).to(next(model.parameters()))
+    # Such as a view that only fits the usual layout.
+    with suppress(RuntimeError), torch.no_grad(), torch.autocast(probe.device.type, enabled=False):
+        captured = capture_modules(model, probe.clone(), model, lambda _, m: not m._modules)
+        _fold(model, captured.graph)
+        return agree(_with_layout(model, torch.channels_last)(probe), captured.result, _TOLERANCE)
+    return False
 
 
 def _fold(model: nn.Module, graph: Graph) -> None:

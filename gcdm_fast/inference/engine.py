@@ -39,8 +39,8 @@ class EarlyExit:
     Args:
         policy: From `calibrate`. Without one, every image goes to the last exit.
         runtime: "native" is our own kernels, "onnxruntime" and "openvino" are those libraries
-            on the CPU, and "torch" runs any model anywhere. "auto" takes the fastest for each
-            stage, but on a GPU "torch".
+            on the CPU, "compiled" is `torch.compile` on a GPU, and "torch" runs any model
+            anywhere. "auto" takes the fastest that gives the model's own logits.
         precision: By default the policy's, or else the model's own.
 
     Attributes:

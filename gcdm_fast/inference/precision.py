@@ -74,7 +74,7 @@ def _pinned(base: Runtimes, plan: PrecisionPlan) -> Runtimes:
     choice, core = runtimes.own_choice, base.staging.core
     names = tuple("torch" if s.runtime == "whole" else s.runtime for s in choice.stages)
     error = None
-    if "torch" not in names:
+    if not {"torch", "compiled"} & {*names}:
         error = float(f"{CapturedModel(core, core.input_shape).error_of(choice.runtime):.3g}")
     runtimes.plan = replace(plan, runtimes=names, probe_error=error)
     return runtimes

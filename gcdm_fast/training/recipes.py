@@ -33,7 +33,6 @@ class Recipe:
     weight_decay: float = 5e-4
     decay_norms: bool = False
     precision: str = "auto"
-    triton_kernels: bool = False
     averaging: float = 0.0
 
     loss: str = "softmax"

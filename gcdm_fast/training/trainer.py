@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gcdm_fast.errors import InputError
 from gcdm_fast.models import MultiExitModel
 from gcdm_fast.models.copying import copy_module
-from gcdm_fast.training.dense import DenseNetwork, obstacle
+from gcdm_fast.training.dense import DenseNetwork, GraphedStep, obstacle
 from gcdm_fast.training.hardware import feature_dtype
 from gcdm_fast.training.imta import SecondPhase, equilibrate_gradients
 from gcdm_fast.training.objective import training_loss
@@ -48,15 +49,19 @@ class Trainer:
         self.optimizer = self._make_optimizer()
         self._trained: list[nn.Parameter] = []
         self.reason: str | None = None
+        self._graphed: GraphedStep | None = None
         self._follow_model()
 
     def step(self, images: Tensor, labels: Tensor, learning_rate: float) -> Tensor:
         """Learn from one batch, and return its loss without waiting for the device."""
         if not self._snapshot.is_current():
             self._follow_model()
-        with torch.enable_grad():
-            loss = training_loss(self.recipe, self.network(images), labels)
-            loss.backward()
+        if self._graphed and self._graphed.suits(images):
+            loss = self._graphed(images, labels)
+        else:
+            with torch.enable_grad():
+                loss = training_loss(self.recipe, self.network(images), labels)
+                loss.backward()
         if self.recipe.gradient_equilibrium:
             equilibrate_gradients(self.model)
         for group in self.optimizer.param_groups:
@@ -102,6 +107,10 @@ class Trainer:
             vars(self).pop("network", None)  # An old replica must let go of the gradients first.
             network = self._make_network()
             self.network = _replicated(network) if self._distributed else network
+            self._graphed = None
+            if isinstance(self.network, DenseNetwork) and self.device.type == "cuda":
+                loss = partial(training_loss, self.recipe)
+                self._graphed = GraphedStep(self.model, self.dtype, loss)
         self._snapshot = Snapshot(self.model)
 
     def _make_network(self) -> nn.Module:
@@ -109,9 +118,7 @@ class Trainer:
             return self._second_phase
         if self.reason:
             return PlainNetwork(self.model, self.dtype, self._layout)
-        return DenseNetwork(
-            self.model, self.dtype, self.device.type == "cuda", self.recipe.triton_kernels
-        )
+        return DenseNetwork(self.model, self.dtype, graphs=self.device.type == "cuda")
 
     def _make_optimizer(self) -> torch.optim.SGD:
         recipe = self.recipe

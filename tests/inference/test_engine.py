@@ -30,7 +30,8 @@ class ReplayedOnCpu(cuda_graphs.GraphedStages):
     def _on(self, device):
         return nullcontext()
 
-    def _capture(self, stage, inputs):
+    def _capture(self, index, inputs):
+        stage = self._stages[index]
         features, logits = stage(inputs)
 
         def replay():
@@ -223,7 +224,7 @@ def test_a_pickled_engine(case):
 
 def test_a_stage_that_cannot_be_captured_runs_without_a_graph(case):
     class Uncapturable(ReplayedOnCpu):
-        def _capture(self, stage, inputs):
+        def _capture(self, index, inputs):
             raise RuntimeError("it waits for the host")
 
     engine = gf.EarlyExit(case.model, case.policy, runtime="torch")

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 
 import pytest
 import torch
@@ -9,18 +10,28 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
+from torchvision.models.swin_transformer import ShiftedWindowAttention
 
 import gcdm_fast as gf
-from tests.inference.custom_models import conv, one_stage
-from tests.inference.helpers import CONVOLUTIONAL, assert_same_answers, simulate, spreading_policy
+from tests.inference.custom_models import LAYERS, conv, one_stage, with_layer
+from tests.inference.helpers import (
+    CONVOLUTIONAL,
+    assert_same_answers,
+    simulate,
+    spreading_policy,
+    transformer,
+)
 from tests.inference.test_native import WIRINGS
 from tests.models.helpers import images_for, small_model
 from tests.ops.helpers import assert_close
 from tests.training.helpers import needs_gpu
 
 pytest.importorskip("triton")
+from gcdm_fast.inference.runtimes.captured import CapturedModel
 from gcdm_fast.inference.runtimes.gpu import replay as runtime_module
+from gcdm_fast.inference.runtimes.gpu.program import Program
 from gcdm_fast.inference.runtimes.gpu.replay import GpuRuntime
+from gcdm_fast.inference.runtimes.gpu.slots import Slots, plan_launches
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -52,6 +63,19 @@ def test_any_convolution(shape, outputs, kernel, stride, padding, dilation):
     assert_same_logits(one_stage(lambda x, c: c(x).relu(), layer, shape=shape))
 
 
+@settings(max_examples=10)
+@given(
+    shape=st.tuples(st.integers(1, 2), st.just(5), st.sampled_from([6, 8])),
+    kernel=st.integers(1, 5),
+    stride=st.sampled_from([2, 4]),
+    padding=st.integers(0, 3),
+)
+def test_any_first_layer_that_reads_pairs_of_pixels(shape, kernel, stride, padding):
+    torch.manual_seed(0)
+    layer = nn.Conv2d(shape[0], 5, kernel, stride, padding)
+    assert_same_logits(one_stage(lambda x, c: c(x), layer, shape=shape), batch=2)
+
+
 MORE_WIRINGS = {
     "an unaligned slice": lambda x, a, b: b(a(x)[:, 1:]),
     "global pooling": lambda x, a, b: functional.adaptive_avg_pool2d(a(x), 1),
@@ -64,6 +88,27 @@ def test_wirings(wiring):
     assert_same_logits(one_stage((WIRINGS | MORE_WIRINGS)[wiring], conv(), conv()))
 
 
+GPU_LAYERS = LAYERS | {
+    "groups apart": lambda: (None, conv(36, 96), nn.Conv2d(96, 192, 3, groups=12), nn.ReLU())
+}
+
+
+@pytest.mark.parametrize("layer", GPU_LAYERS)
+def test_layers(layer):
+    assert_same_logits(with_layer(layer, GPU_LAYERS), batch=2)
+
+
+def test_attention_in_shifted_windows():
+    torch.manual_seed(0)
+    layer = ShiftedWindowAttention(8, [3, 3], [1, 1], 2).eval()
+    model = one_stage(
+        lambda x, a, b: b(a(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2),
+        *(conv(3, 8), layer),
+        shape=(3, 6, 6),
+    )
+    assert_same_logits(model, batch=2)
+
+
 def test_layer_norm():
     torch.manual_seed(0)
     model = one_stage(lambda x, a: a(x), conv())
@@ -73,6 +118,21 @@ def test_layer_norm():
     for parameter in head.pool[2].parameters():
         nn.init.normal_(parameter)
     assert_same_logits(model)
+
+
+def test_magnified_rounding_passes_the_check_and_unseen_work_does_not(monkeypatch):
+    def hidden(x, a):
+        y = a(x)
+        with torch._C.DisableTorchFunction():
+            y.detach().mul_(1.02)
+        return y
+
+    monkeypatch.setitem(runtime_module.GPU_TOLERANCES, torch.float16, 1e-6)
+    torch.manual_seed(0)
+    sound, unsound = (one_stage(f, conv()).to(DEVICE) for f in (lambda x, a: a(x), hidden))
+    assert GpuRuntime(sound, sound.input_shape, torch.float16).program.dtype == torch.float16
+    with pytest.raises(ValueError, match="does not reproduce"):
+        GpuRuntime(unsound, unsound.input_shape, torch.float16)
 
 
 def test_early_exit_in_parts_and_after_a_nan(monkeypatch):
@@ -116,3 +176,28 @@ def test_cuda_streams_take_turns_with_the_slots():
             results.append(engine(batch))
     torch.cuda.synchronize()
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["odd ranet", "torchvision resnet", "transformer"])
+def test_cuda_launches_without_a_graph(name):
+    """Which a sanitizer can follow, with an allocation of its own for each tensor."""
+    model = (CONVOLUTIONAL | {"transformer": transformer})[name]()
+    images, graph = images_for(model, 37), CapturedModel(model.cuda(), model.input_shape).graph
+    program = Program(graph, torch.bfloat16, torch.device("cuda", 0), tf32=False)
+    slots = Slots(program, 64, plan_launches(program, 64))
+    slots.admit(images)
+    assert_close(slots.logits()[:, :37], model(images.cuda()), tolerance=0.05)
+
+
+@needs_gpu
+def test_cuda_takes_our_kernels_and_else_compiles():
+    assert gf.EarlyExit(small_model().cuda()).runtime == "native"
+    model = one_stage(lambda x, a: a(x).cumsum(1), conv()).cuda()
+    engine, images = gf.EarlyExit(model), images_for(model, 9).cuda()
+    assert (engine.runtime, "cumsum" in engine.reason) == ("compiled", True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "stage .* runs without")
+        for batch in (images, images[:3]):
+            expected = gf.decide(model(batch)).confidence[-1]
+            torch.testing.assert_close(engine(batch).confidence, expected, rtol=0, atol=1e-2)

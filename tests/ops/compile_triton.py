@@ -17,14 +17,15 @@ import gcdm_fast as gf
 from gcdm_fast.inference.runtimes.captured import CapturedModel
 from gcdm_fast.inference.runtimes.gpu.program import Program
 from gcdm_fast.inference.runtimes.gpu.slots import Slots, plan_launches
-from gcdm_fast.inference.runtimes.gpu.tiling import TILES
+from gcdm_fast.inference.runtimes.gpu.tiling import PRODUCT_TILES
 from gcdm_fast.models.multiscale import unit
 from gcdm_fast.ops import backends
 from gcdm_fast.ops.backends.loading import Loaded
 from gcdm_fast.ops.backends.triton import launchers
 from gcdm_fast.training.dense import features, steps
+from gcdm_fast.training.dense.gpu.resize import resize
 from gcdm_fast.training.dense.gradients import Gradients
-from tests.inference.custom_models import conv, one_stage
+from tests.inference.custom_models import with_layer
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -80,15 +81,17 @@ def call_every_op(shape, dtype, **loss_options):
 
 
 def run_a_network():
-    model = one_stage(lambda x, a: a(x), conv())
-    with torch.no_grad():
-        graph = CapturedModel(model, model.input_shape).graph
-    program = Program(graph, torch.float32, torch.device("cpu"), tf32=True)
-    launches = plan_launches(program, 4)
-    slots = Slots(program, 4, launches)
-    next(slots.stages([], softmax_score=False))
-    for tile in TILES:
-        slots.launch(tile, launches[0][0][1], slots.running[0])
+    for layer in ("depthwise", "gate", "attention", "tokens", "norm first", "maximum rounding up"):
+        model = with_layer(layer)
+        with torch.no_grad():
+            graph = CapturedModel(model, model.input_shape).graph
+        program = Program(graph, torch.float32, torch.device("cpu"), tf32=True)
+        launches = plan_launches(program, 4)
+        slots = Slots(program, 4, launches)
+        next(slots.stages([], softmax_score=False))
+    form, tasks = launches[0][0]
+    for tile in PRODUCT_TILES:
+        slots.launch(form._replace(tile=tile), tasks, slots.running[0])
 
 
 def train_a_unit():
@@ -99,6 +102,7 @@ def train_a_unit():
         result, backward = steps.unit(source, layers.conv, layers.norm)
         result.grad()
         backward(Gradients())
+        resize(source, (8, 8))
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ def test_every_kernel_compiles_and_fits_its_registers(target):
         f"{op}{step}_kernel" for op in ("opinion", "fuse", "loss") for step in ("", "_backward")
     }
     networks = ["steps", "leave", "convolve", "weight_gradient", "moments", "activate", "backward"]
+    networks += ["pack", "add_parts", "resize"]
     others = {f"{name}_kernel" for name in ["total", *networks * target.startswith("sm")]}
     assert {build["kernel"] for build in builds} == passes | others
     # What the smallest GPUs from Ampere on allow a block.

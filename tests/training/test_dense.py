@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from gcdm_fast.models import with_collaboration
-from gcdm_fast.training.dense import DenseNetwork, features, obstacle, steps
+from gcdm_fast.training import Recipe, Trainer
+from gcdm_fast.training.dense import DenseNetwork, features, obstacle, steps, trunk
 from tests.models.helpers import FAMILIES, images_for, small_model
 from tests.models.test_stages import architectures
 from tests.training.helpers import needs_gpu, outcome, relative_error
@@ -25,17 +26,14 @@ def test_any_architecture_gives_what_autograd_gives(architecture):
     )
 
 
-@pytest.mark.parametrize(
-    ("device", "triton"),
-    [("cpu", False), *(pytest.param("cuda", on, marks=needs_gpu) for on in (False, True))],
-)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_bfloat16_is_about_as_exact_as_autocast(family, device, triton):
+def test_bfloat16_is_about_as_exact_as_autocast(family, device):
     model = small_model(family, head_channels=64).to(device)
     images = images_for(model, batch=32).to(device)
     exact = outcome(model, model, images)[1]
     by_autocast = outcome(model, torch.autocast(device, torch.bfloat16)(model), images)[1]
-    ours = outcome(model, DenseNetwork(model, torch.bfloat16, device == "cuda", triton), images)[1]
+    ours = outcome(model, DenseNetwork(model, torch.bfloat16, device == "cuda"), images)[1]
     assert relative_error(ours, exact) < 1.5 * relative_error(by_autocast, exact)
 
 
@@ -81,7 +79,7 @@ def test_batch_norm_at_any_width_and_far_from_zero(module, images, positions, ch
 def test_the_triton_kernels_give_what_autograd_gives(family, fields, monkeypatch):
     """In float32, to which they are never put, so that a small error shows."""
     pytest.importorskip("triton")
-    for module in (features, steps):
+    for module in (features, steps, trunk):
         monkeypatch.setattr(module, "takes_gpu_kernels", lambda _: True)
     monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
@@ -118,3 +116,19 @@ def test_cuda_graphs_replay_on_new_images_and_weights(family):
         torch.testing.assert_close(outcome(twin, graphed, images), outcome(model, model, images))
         for parameter in (*model.parameters(), *twin.parameters()):
             parameter.data.mul_(0.9)
+
+
+@needs_gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_cuda_steps_in_one_graph_equal_those_through_autograd(family):
+    models = [small_model(family).cuda() for _ in range(2)]
+    trainers, hooked = [Trainer(model, Recipe()) for model in models], []
+    next(models[1].parameters()).register_hook(hooked.append)
+    for _ in range(3):
+        images = torch.randn(16, *models[0].input_shape, device="cuda")
+        labels = torch.randint(models[0].num_classes, (16,), device="cuda")
+        torch.testing.assert_close(
+            *(t.step(images, labels, 0.01) for t in trainers), rtol=1e-3, atol=0
+        )
+    assert len(hooked) == 3
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=1e-2, atol=1e-3)

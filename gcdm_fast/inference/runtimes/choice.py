@@ -12,6 +12,7 @@ from gcdm_fast import fields
 from gcdm_fast.graph.nodes import UnsupportedModelError
 from gcdm_fast.inference.copies import frozen_copy
 from gcdm_fast.inference.runtimes.captured import CapturedModel
+from gcdm_fast.inference.runtimes.compiled import CompiledRuntime
 from gcdm_fast.inference.runtimes.cpu.network import best_kernels
 from gcdm_fast.inference.runtimes.eager import TorchRuntime, WholeModelRuntime, plain_inference
 from gcdm_fast.inference.runtimes.fastest import Choice, Contest
@@ -19,7 +20,8 @@ from gcdm_fast.inference.runtimes.interface import Runtime
 from gcdm_fast.inference.runtimes.plan import PrecisionPlan, RuntimeName, StageChoice
 from gcdm_fast.inference.staging import Staging
 from gcdm_fast.models import MultiExitModel
-from gcdm_fast.ops.backends import tensor_core_problem
+from gcdm_fast.models.copying import has_forward_hook
+from gcdm_fast.ops.backends import backend_status, tensor_core_problem
 
 # Each image shape has its own compiled program, with a packed copy of the weights.
 _FEWEST_SHAPES, _MOST_SHAPES, _MOST_BYTES = 4, 64, 2**31
@@ -109,6 +111,9 @@ class Runtimes:
             with plain_inference(images):
                 images = self.staging.prologue(images)
         self.staging.core.check_images(images)
+        is_ready = images.dtype == self._own_dtype and images.device == self.device
+        if is_ready and not (images.requires_grad or images.is_neg()):
+            return images
         return images.detach().to(self.device, self._own_dtype).resolve_neg()
 
     def logits(self, images: Tensor) -> Tensor:
@@ -142,7 +147,9 @@ class Runtimes:
                     "only PyTorch runs a model whose weights are not float32"
                 )
             if self.device.type != "cpu":
-                return self._on_gpu(shape, name)
+                return self._on_gpu(shape, name, reason)
+            if name == "compiled":
+                raise UnsupportedModelError("the compiled runtime is for a GPU")
             contest = self._contest(shape)
             if name == "auto":
                 return contest.fastest()
@@ -164,19 +171,29 @@ class Runtimes:
             tolerance = 2 * plan.probe_error + 0.01
         return Contest(CapturedModel(self.staging.core, shape), plan, tolerance)
 
-    def _on_gpu(self, shape: tuple[int, ...], name: str) -> Choice:
+    def _on_gpu(self, shape: tuple[int, ...], name: str, reason: str) -> Choice:
         if self._dtype is None:
             raise UnsupportedModelError("int8 runs only on the CPU")
-        if name == "auto":
-            raise UnsupportedModelError("off the CPU, the native runtime must be asked for")
-        if name != "native" or self.device.type != "cuda":
-            raise UnsupportedModelError(f"{name} cannot run on a {self.device.type} device")
-        if problem := tensor_core_problem(self.device):
-            raise UnsupportedModelError(problem)
-        from gcdm_fast.inference.runtimes.gpu.replay import GpuRuntime
-
-        runtime = GpuRuntime(self.staging.core, shape, self._dtype)
-        return Choice(runtime, [StageChoice(name, self.precision, _ASKED)] * self.model.num_exits)
+        if name not in ("auto", "native", "compiled") or self.device.type != "cuda":
+            subject = "only PyTorch runs" if name == "auto" else f"{name} cannot run"
+            raise UnsupportedModelError(f"{subject} on a {self.device.type} device")
+        core, obstacle, runtime = self.staging.core, None, None
+        if name != "compiled":
+            try:
+                runtime = _native_on_gpu(core, shape, self._dtype)
+            except UnsupportedModelError as error:
+                if name == "native":
+                    raise
+                obstacle = str(error)
+        if runtime is None:
+            if any(map(has_forward_hook, core.modules())):
+                raise UnsupportedModelError("only PyTorch can call the model's hooks")
+            if not (triton := backend_status()["triton"]).available:
+                raise UnsupportedModelError(triton.detail)
+            runtime = CompiledRuntime(core, self._dtype)
+        reason = obstacle or ("it is the fastest on a GPU" if name == "auto" else reason)
+        stage = StageChoice(runtime.name, self.precision, reason)
+        return Choice(runtime, [stage] * self.model.num_exits, obstacle)
 
     def _in_torch(self, reason: str) -> Choice:
         if self._dtype is None:
@@ -189,3 +206,11 @@ class Runtimes:
         kind: Any = WholeModelRuntime if self.staging.obstacle else TorchRuntime
         runtime: Runtime = kind(self.staging.core, self._dtype)
         return runtime
+
+
+def _native_on_gpu(model: MultiExitModel, shape: tuple[int, ...], dtype: torch.dtype) -> Runtime:
+    if problem := tensor_core_problem(next(model.parameters()).device):
+        raise UnsupportedModelError(problem)
+    from gcdm_fast.inference.runtimes.gpu.replay import GpuRuntime
+
+    return GpuRuntime(model, shape, dtype)

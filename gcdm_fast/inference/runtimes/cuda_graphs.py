@@ -6,11 +6,12 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gcdm_fast.graph_capture import GraphFamily
 from gcdm_fast.inference.runtimes.interface import StageCall
 from gcdm_fast.models.staged import Features
 
@@ -18,25 +19,6 @@ from gcdm_fast.models.staged import Features
 BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 # Graphs are never freed, so further image sizes run without.
 _MOST_GRAPHS_PER_STAGE = 4 * len(BATCH_SIZES)
-# Torch allows a process one capture at a time.
-_CAPTURE_LOCK = threading.Lock()
-
-
-Result = TypeVar("Result")
-
-
-def capture_graph(
-    call: Callable[[], Result], stream: torch.cuda.Stream, pool: Any = None
-) -> tuple[torch.cuda.CUDAGraph, Result]:
-    """The graph of a call, and the result that each replay fills again."""
-    graph = torch.cuda.CUDAGraph()
-    with _CAPTURE_LOCK, torch.inference_mode(False), torch.no_grad():
-        stream.wait_stream(torch.cuda.current_stream())
-        # A first run loads kernels and chooses algorithms, which a capture cannot.
-        with torch.cuda.stream(stream):
-            call()
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-            return graph, call()
 
 
 class Captured(NamedTuple):
@@ -57,9 +39,7 @@ class GraphedStages:
         self._captured: list[dict[Any, Captured]] = [{} for _ in stages]
         self._uncapturable: set[int] = set()
         self._lock = threading.Lock()
-        # Only captures on one stream can share a pool.
-        self._pool: Any = None
-        self._stream: torch.cuda.Stream | None = None
+        self._family: GraphFamily | None = None
 
     @contextmanager
     def borrow(self, device: torch.device) -> Iterator[list[StageCall]]:
@@ -88,11 +68,10 @@ class GraphedStages:
             # Indexing keeps each feature's memory layout.
             first = torch.zeros(size, dtype=torch.int64, device=features[0].device)
             try:
-                graphs[key] = self._capture(self._stages[index], tuple(f[first] for f in features))
+                graphs[key] = self._capture(index, tuple(f[first] for f in features))
             except RuntimeError as error:
                 warnings.warn(f"stage {index} runs without a CUDA graph: {error}", stacklevel=1)
                 self._uncapturable.add(index)
-                self._pool = None
         return graphs.get(key)
 
     @contextmanager
@@ -104,8 +83,12 @@ class GraphedStages:
                 # The next caller may be on another stream.
                 torch.cuda.current_stream().synchronize()
 
-    def _capture(self, stage: StageCall, inputs: Features) -> Captured:
-        stream = self._stream = self._stream or torch.cuda.Stream()
-        graph, (features, logits) = capture_graph(partial(stage, inputs), stream, self._pool)
-        self._pool = graph.pool()
+    def _capture(self, index: int, inputs: Features) -> Captured:
+        self._family = self._family or GraphFamily()
+        call = partial(self._to_capture(index, inputs), inputs)
+        call()
+        graph, (features, logits) = self._family.capture(call)
         return Captured(inputs, graph.replay, features, logits)
+
+    def _to_capture(self, index: int, inputs: Features) -> StageCall:
+        return self._stages[index]

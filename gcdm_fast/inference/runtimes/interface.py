@@ -12,6 +12,9 @@ from gcdm_fast.models.staged import Features
 
 StageCall = Callable[[Features], tuple[Features, Tensor]]
 
+# How far from the model's own a faster way's results may be. Float32 may round to TF32.
+GPU_TOLERANCES = {torch.float32: 2e-2, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+
 
 class Prediction(NamedTuple):
     """For each image `[B]`: the fused answer at the exit where it left, counted from 0."""

@@ -8,7 +8,7 @@ from gcdm_fast.errors import InputError
 from gcdm_fast.graph.quantisation import Ranges, unpacked
 
 Precision = Literal["float32", "float16", "bfloat16", "int8"]
-RuntimeName = Literal["auto", "native", "onnxruntime", "openvino", "torch"]
+RuntimeName = Literal["auto", "native", "onnxruntime", "openvino", "compiled", "torch"]
 
 
 class StageChoice(NamedTuple):

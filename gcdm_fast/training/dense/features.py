@@ -4,9 +4,7 @@ A dense layer appends channels to its input. Here the input and the result are t
 of one store, and so are their gradients: nothing is copied or summed again at each layer.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -17,21 +15,9 @@ from gcdm_fast.ops.backends import tensor_core_problem
 GROUP = 8
 
 
-_gpu_kernels_asked = ContextVar("gpu_kernels_asked", default=False)
-
-
-@contextmanager
-def asking_for_gpu_kernels(asked: bool) -> Iterator[None]:
-    token = _gpu_kernels_asked.set(asked)
-    try:
-        yield
-    finally:
-        _gpu_kernels_asked.reset(token)
-
-
 def takes_gpu_kernels(values: Tensor) -> bool:
     suits = values.is_cuda and values.dtype == torch.bfloat16
-    return suits and _gpu_kernels_asked.get() and not tensor_core_problem(values.device)
+    return suits and not tensor_core_problem(values.device)
 
 
 def new_values(like: Tensor, shape: Sequence[int], cleared: bool = False) -> Tensor:

@@ -1,16 +1,17 @@
-"""Replaying a trunk's thousands of small kernels as two CUDA graphs."""
+"""Replaying a trunk's thousands of small kernels as CUDA graphs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from gcdm_fast.errors import InputError
+from gcdm_fast.graph_capture import GraphFamily
+from gcdm_fast.models import MultiExitModel
 from gcdm_fast.training.dense.trunk import Differentiate, Trunk
-
-_WARM_UP_PASSES = 3
-# NCCL's watchdog makes CUDA calls from its own thread, which would break a global capture.
-_CAPTURE_MODE = "thread_local"
 
 
 class GraphedTrunk:
@@ -29,9 +30,7 @@ class GraphedTrunk:
             self.images = images.clone()
             with torch.cuda.device(images.device):
                 self._capture(self.images)
-        if images.shape != self.images.shape:
-            raise InputError(f"the graph takes {self.images.shape}, got {images.shape}")
-        self.images.copy_(images)
+        _refill(self.images, images)
         self.forward_graph.replay()
         return [vector.detach() for vector in self.pooled], self._differentiate
 
@@ -42,21 +41,87 @@ class GraphedTrunk:
         return [grad.detach() for grad in self.parameter_grads]
 
     def _capture(self, images: Tensor) -> None:
-        statistics = [buffer for norm in self.trunk.norms for buffer in norm.buffers()]
-        before = [buffer.clone() for buffer in statistics]
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            for _ in range(_WARM_UP_PASSES):  # cuDNN and cuBLAS cannot set up during a capture.
-                pooled, differentiate = self.trunk(images)
-                differentiate(pooled)
-        torch.cuda.current_stream().wait_stream(stream)
-        torch._foreach_copy_(statistics, before)
-
+        with _keeping_statistics(self.trunk):
+            pooled, differentiate = self.trunk(images)
+            differentiate(pooled)
         self.pooled_grads = [torch.zeros_like(vector) for vector in pooled]
-        self.forward_graph, self.backward_graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
-        pool = torch.cuda.graph_pool_handle()
-        with torch.cuda.graph(self.forward_graph, pool, stream, _CAPTURE_MODE):
-            self.pooled, differentiate = self.trunk(images)
-        with torch.cuda.graph(self.backward_graph, pool, stream, _CAPTURE_MODE):
-            self.parameter_grads = differentiate(self.pooled_grads)
+        family = GraphFamily()
+        self.forward_graph, (self.pooled, differentiate) = family.capture(
+            lambda: self.trunk(images)
+        )
+        self.backward_graph, self.parameter_grads = family.capture(
+            lambda: differentiate(self.pooled_grads)
+        )
+
+
+class GraphedStep:
+    """The pass, the loss and all the gradients as one graph, which autograd takes no part in.
+
+    Handing hundreds of gradients to autograd would take the host longer than the device takes.
+    """
+
+    def __init__(
+        self, model: MultiExitModel, dtype: torch.dtype, loss: Callable[[Tensor, Tensor], Tensor]
+    ) -> None:
+        self._model, self._dtype, self._loss, self._trunk = model, dtype, loss, Trunk(model)
+        stages: Any = model.stages
+        self._linears = [p for stage in stages for p in stage.head.linear.parameters()]
+        self._parameters = [*self._trunk.parameters, *self._linears]
+        self._inputs: tuple[Tensor, Tensor] | None = None
+
+    def suits(self, images: Tensor) -> bool:
+        """Whether nothing waits for autograd: no hook, and no gradient to add to."""
+        return not images.requires_grad and not any(
+            p._backward_hooks or p._post_accumulate_grad_hooks or p.grad is not None
+            for p in self._parameters
+        )
+
+    def __call__(self, images: Tensor, labels: Tensor) -> Tensor:
+        """Set the parameters' gradients, which the next call overwrites, and return the loss."""
+        self._model.check_images(images)
+        if self._inputs is None:
+            inputs = images.to(self._dtype, copy=True), labels.clone()
+            with torch.cuda.device(images.device), torch.no_grad():
+                with _keeping_statistics(self._trunk):
+                    self._compute(*inputs)
+                self._graph, self._results = GraphFamily().capture(lambda: self._compute(*inputs))
+            self._inputs = inputs
+        _refill(self._inputs[0], images)
+        _refill(self._inputs[1], labels)
+        self._graph.replay()
+        loss, grads = self._results
+        for parameter, grad in zip(self._parameters, grads, strict=True):
+            parameter.grad = grad
+        return loss.clone()
+
+    def _compute(self, images: Tensor, labels: Tensor) -> tuple[Tensor, list[Tensor]]:
+        pooled, differentiate = self._trunk(images)
+        leaves = [tensor.detach().requires_grad_() for tensor in (*pooled, *self._linears)]
+        vectors, linears = leaves[: len(pooled)], leaves[len(pooled) :]
+        with torch.enable_grad(), torch.autocast("cuda", enabled=False):
+            layers = zip(vectors, linears[::2], linears[1::2], strict=True)
+            logits = [
+                functional.linear(x.to(weight.dtype), weight, bias) for x, weight, bias in layers
+            ]
+            loss = self._loss(torch.stack(logits), labels)
+        grads = torch.autograd.grad(loss, leaves)
+        return loss.detach(), [*differentiate(grads[: len(pooled)]), *grads[len(pooled) :]]
+
+
+def _refill(captured: Tensor, values: Tensor) -> None:
+    if values.shape != captured.shape or values.is_floating_point() != captured.is_floating_point():
+        raise InputError(
+            f"the graph takes {captured.dtype} {[*captured.shape]}, "
+            f"got {values.dtype} {[*values.shape]}"
+        )
+    captured.copy_(values)
+
+
+@contextmanager
+def _keeping_statistics(trunk: Trunk) -> Iterator[None]:
+    statistics = [buffer for norm in trunk.norms for buffer in norm.buffers()]
+    before = [buffer.clone() for buffer in statistics]
+    try:
+        yield
+    finally:
+        torch._foreach_copy_(statistics, before)

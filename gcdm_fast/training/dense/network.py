@@ -21,17 +21,11 @@ class DenseNetwork(nn.Module):
     between steps.
     """
 
-    def __init__(
-        self,
-        model: MultiExitModel,
-        dtype: torch.dtype,
-        graphs: bool = False,
-        triton_kernels: bool = False,
-    ) -> None:
+    def __init__(self, model: MultiExitModel, dtype: torch.dtype, graphs: bool = False) -> None:
         super().__init__()
         self.model = model
         self.dtype = dtype
-        trunk = Trunk(model, triton_kernels)
+        trunk = Trunk(model)
         self.trunk = GraphedTrunk(trunk) if graphs else trunk
 
     def forward(self, images: Tensor) -> Tensor:

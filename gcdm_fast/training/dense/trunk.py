@@ -12,7 +12,7 @@ from gcdm_fast.graph.nodes import Node
 from gcdm_fast.graph.probe import probe_images
 from gcdm_fast.models import MultiExitModel
 from gcdm_fast.training.dense import steps
-from gcdm_fast.training.dense.features import Feature, Store, asking_for_gpu_kernels
+from gcdm_fast.training.dense.features import Feature, Store, takes_gpu_kernels
 from gcdm_fast.training.dense.gradients import Gradients
 from gcdm_fast.training.dense.layout import Layout
 from gcdm_fast.training.dense.steps import Backward
@@ -29,8 +29,7 @@ _PROBE_SIDE = 8
 class Trunk:
     """`Pooled(model)` in training mode, captured, with how wide each chain of `cat`s grows."""
 
-    def __init__(self, model: MultiExitModel, triton_kernels: bool = False) -> None:
-        self.triton_kernels = triton_kernels
+    def __init__(self, model: MultiExitModel) -> None:
         pooled, was_training = Pooled(model), model.training
         probe = probe_images((model.input_shape[0], _PROBE_SIDE, _PROBE_SIDE), 1)
         try:
@@ -59,10 +58,6 @@ class Trunk:
 
     def __call__(self, images: Tensor) -> tuple[Sequence[Tensor], Differentiate]:
         """Return each exit's pooled vector, and a backward that may be called once."""
-        with asking_for_gpu_kernels(self.triton_kernels):
-            return self._forward(images)
-
-    def _forward(self, images: Tensor) -> tuple[Sequence[Tensor], Differentiate]:
         layout = Layout.suiting(images, self.parameters[0])
         first = Store(layout.interleaved(images), needs_grad=False)
         values: dict[Node, Any] = {self.graph.nodes[0]: Feature(first)}
@@ -85,13 +80,11 @@ class Trunk:
     ) -> list[Tensor]:
         if not tape:
             raise RuntimeError("this backward frees its features as it goes, so it runs only once")
-        # Again, since autograd calls this on a thread of its own.
-        with asking_for_gpu_kernels(self.triton_kernels):
-            for feature, grad in zip(pooled, grads, strict=True):
-                feature.add_grad(layout.interleaved(grad[..., None, None]))
-            gradients = Gradients(self.side_stream)
-            while tape:
-                tape.pop()(gradients)
+        for feature, grad in zip(pooled, grads, strict=True):
+            feature.add_grad(layout.interleaved(grad[..., None, None]))
+        gradients = Gradients(self.side_stream)
+        while tape:
+            tape.pop()(gradients)
         gradients.join()
         # A layer that feeds no exit gets zeros, as does a bias that BatchNorm cancels.
         return [_like(parameter, gradients.pop(parameter, None)) for parameter in self.parameters]
@@ -111,6 +104,10 @@ class Trunk:
         (_, *args), kwargs = node.call.arguments(inputs)
         if name == "size":
             return source.shape[args[0]], None
+        if name == "interpolate" and takes_gpu_kernels(source.values):
+            from gcdm_fast.training.dense.gpu.resize import resize
+
+            return resize(source, tuple(args[0] if args else kwargs["size"]))
         return steps.through_autograd(source, lambda x: function(x, *args, **kwargs))
 
 

@@ -140,11 +140,7 @@ class Packer:
         # Groups that would leave most lanes empty are joined, with zeros between them.
         joined = math.gcd(node.groups, max(1, self.kernels.lanes * node.groups // node.channels))
         step.kind, step.groups = Kind.CONVOLUTION, node.groups // joined
-        if joined > 1:
-            own = torch.arange(node.channels) * node.groups // node.channels % joined
-            spread = weight.new_zeros(node.channels, joined, *weight.shape[1:])
-            spread[torch.arange(node.channels), own] = weight
-            weight = spread.flatten(1, 2)
+        weight = node.weight_with_groups_joined(joined)
         step.in_channels, step.out_channels = weight.shape[1], node.channels // step.groups
         if encoding:
             # A first layer reads several pixels as one.
@@ -227,8 +223,7 @@ def _other_step(step: Step, node: Node, rows: Tensor) -> None:
         step.kind, step.sources = Kind.MAXIMUM, node.window.sources_of_maximum()
     elif isinstance(node, nodes.AveragePool):
         step.sources = node.window.sources()
-        counted = (step.sources >= 0) | node.counts_padding
-        step.weights = (counted / counted.sum(0)).float()
+        step.weights = node.window.weights_of_average(node.counts_padding)
     elif isinstance(node, nodes.Gather):
         step.sources = node.sources.int()[None].contiguous()
     elif isinstance(node, IntoTiles):

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from gcdm_fast.ops.backends.triton.overlap import await_inputs
+
 
 @triton.jit(do_not_specialize=["exit", "slots"])
 def leave_kernel(
@@ -18,8 +20,10 @@ def leave_kernel(
     exit: tl.tensor,
     slots: tl.tensor,
     MOST_SLOTS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """Records the answers, and lists the samples that stay. A list starts with its length."""
+    await_inputs(OVERLAPS)
     position = tl.arange(0, MOST_SLOTS)
     live = position < tl.load(running)
     slot = tl.load(running + 1 + position, live, 0)

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,16 +11,18 @@ import torch
 from torch import Tensor
 
 from gcdm_fast.graph.nodes import UnsupportedModelError
+from gcdm_fast.graph.probe import agree
+from gcdm_fast.graph_capture import GraphFamily
+from gcdm_fast.inference.copies import in_float64
 from gcdm_fast.inference.runtimes.captured import CapturedModel
-from gcdm_fast.inference.runtimes.cuda_graphs import capture_graph
 from gcdm_fast.inference.runtimes.gpu.program import Program
 from gcdm_fast.inference.runtimes.gpu.slots import MOST_SLOTS, Launches, Slots, plan_launches
-from gcdm_fast.inference.runtimes.interface import Prediction, Profile
+from gcdm_fast.inference.runtimes.interface import GPU_TOLERANCES, Prediction, Profile
 from gcdm_fast.models import MultiExitModel
 
 # Of one set of slots. Larger batches go in parts, which also keeps offsets within 32 bits.
 _MOST_ELEMENTS = 2**29
-_PROBE_TOLERANCES = {torch.float32: 2e-2, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+_MOST_ROUNDING, _EXACT = 0.5, 1e-3
 
 Result = TypeVar("Result")
 
@@ -34,12 +36,19 @@ class GpuRuntime:
     name = "native"
 
     def __init__(self, model: MultiExitModel, shape: Sequence[int], dtype: torch.dtype) -> None:
-        if dtype not in _PROBE_TOLERANCES:
+        if dtype not in GPU_TOLERANCES:
             raise UnsupportedModelError(f"the native runtime has no {dtype}")
-        device = next(model.parameters()).device
         captured = CapturedModel(model, shape)
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            self.program = Program(captured.graph, dtype, device, _convolutions_use_tf32(device))
+        self._compile(captured, dtype, _convolutions_use_tf32(captured.device))
+        error = captured.error_of(self)
+        # Some networks magnify rounding, in PyTorch too. With none, a fault would still show.
+        is_rounding = GPU_TOLERANCES[dtype] < error < _MOST_ROUNDING and _is_exact(model, captured)
+        if not (error <= GPU_TOLERANCES[dtype] or is_rounding):
+            raise UnsupportedModelError("the native runtime does not reproduce this model's logits")
+
+    def _compile(self, captured: CapturedModel, dtype: torch.dtype, tf32: bool) -> None:
+        with torch.no_grad(), torch.autocast(captured.device.type, enabled=False):
+            self.program = Program(captured.graph, dtype, captured.device, tf32)
         if self.program.sample_size > _MOST_ELEMENTS:
             raise UnsupportedModelError("the native runtime has no room for images this large")
         fitting = min(_MOST_ELEMENTS // self.program.sample_size, MOST_SLOTS)
@@ -49,8 +58,6 @@ class GpuRuntime:
         self._graphs: dict[Any, tuple[torch.cuda.CUDAGraph, Any]] = {}
         self._lock = threading.Lock()
         self._stream: torch.cuda.Stream | None = None
-        if captured.error_of(self) > _PROBE_TOLERANCES[dtype]:
-            raise UnsupportedModelError("the native runtime does not reproduce this model's logits")
 
     @property
     def bytes_held(self) -> int:
@@ -70,7 +77,9 @@ class GpuRuntime:
 
     def run(self, images: Tensor, thresholds: Sequence[float], softmax_score: bool) -> Prediction:
         call = _classify, tuple(thresholds), softmax_score, False
-        with self._turn():
+        # With one image, each microsecond before the replay counts.
+        with self._lock:
+            self._await_last_caller()
             return _joined([self._replay(part, *call)[0].answers() for part in self._parts(images)])
 
     def profile(self, images: Tensor, thresholds: Sequence[float], softmax_score: bool) -> Profile:
@@ -103,7 +112,7 @@ class GpuRuntime:
                 return
 
     def _parts(self, images: Tensor) -> Sequence[Tensor]:
-        return images.split(self._part_size) if len(images) > self._part_size else [images]
+        return images.split(self._part_size) if images.shape[0] > self._part_size else [images]
 
     def _new_slots(self, size: int) -> Slots:
         # Tensors made in inference mode could not be written by a later call outside it.
@@ -121,7 +130,9 @@ class GpuRuntime:
             self._slots[size] = self._new_slots(size)
         slots, key = self._slots[size], (size, queue, options)
         if images.is_cuda and key not in self._graphs:
-            self._graphs[key] = capture_graph(partial(queue, slots, *options), torch.cuda.Stream())
+            with torch.cuda.device(images.device), torch.inference_mode(False), torch.no_grad():
+                queue(slots, *options)
+                self._graphs[key] = GraphFamily().capture(partial(queue, slots, *options))
         slots.admit(images)
         if not images.is_cuda:
             return slots, queue(slots, *options)
@@ -131,17 +142,36 @@ class GpuRuntime:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        """One caller at a time has the slots, after all that the last has queued."""
-        with self._lock:
-            if self.program.device.type == "cpu":
-                yield
-                return
-            with torch.cuda.device(self.program.device.index):
-                stream = torch.cuda.current_stream(self.program.device.index)
-                if self._stream is not None and stream != self._stream:
-                    stream.wait_stream(self._stream)
-                self._stream = stream
-                yield
+        """One caller at a time has the slots."""
+        device = self.program.device
+        with (
+            self._lock,
+            torch.cuda.device(device.index) if device.type == "cuda" else nullcontext(),
+        ):
+            self._await_last_caller()
+            yield
+
+    def _await_last_caller(self) -> None:
+        """Who may have queued work on another stream."""
+        if (index := self.program.device.index) is None:
+            return
+        # The public torch.cuda.current_stream takes longer than a launch does.
+        if (
+            self._stream is None
+            or torch._C._cuda_getCurrentRawStream(index) != self._stream.cuda_stream
+        ):
+            stream = torch.cuda.current_stream(index)
+            if self._stream is not None:
+                stream.wait_stream(self._stream)
+            self._stream = stream
+
+
+def _is_exact(model: MultiExitModel, captured: CapturedModel) -> bool:
+    """Whether the same steps in full float32 give the model's logits in float64."""
+    unrounded = object.__new__(GpuRuntime)
+    unrounded._compile(captured, torch.float32, tf32=False)
+    expected = in_float64(model, captured.probes)
+    return expected is not None and agree(unrounded.logits(captured.probes), expected, _EXACT)
 
 
 class _Timer:
@@ -172,7 +202,7 @@ def _classify(
 
 
 def _slots_for(images: Tensor) -> int:
-    return 1 << (len(images) - 1).bit_length()
+    return 1 << (images.shape[0] - 1).bit_length()
 
 
 def _convolutions_use_tf32(device: torch.device) -> bool:

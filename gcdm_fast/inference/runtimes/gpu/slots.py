@@ -10,34 +10,31 @@ from torch import Tensor
 from gcdm_fast.inference.runtimes.gpu.kernel import steps_kernel
 from gcdm_fast.inference.runtimes.gpu.leaving import leave_kernel
 from gcdm_fast.inference.runtimes.gpu.program import Program
-from gcdm_fast.inference.runtimes.gpu.tiling import Tile, choose_tile, share_out
+from gcdm_fast.inference.runtimes.gpu.tiling import Form, Target, launches_of
 from gcdm_fast.inference.runtimes.interface import Prediction
 from gcdm_fast.ops import decide_step
+from gcdm_fast.ops.backends.triton.overlap import overlapping
 
-MOST_SLOTS = 512
+_FEW_SLOTS, MOST_SLOTS = 128, 2048
 _UNTIMED = nullcontext()
 
-# Each launch's tile, and its table of tasks.
-Launches = list[list[tuple[Tile, Tensor]]]
+# By stage: each launch's form, and its table of tasks.
+Launches = list[list[tuple[Form, Tensor]]]
 
 
 def plan_launches(program: Program, size: int) -> Launches:
-    device = program.device
-    # Triton's interpreter has the one.
-    units = (
-        1
-        if device.type == "cpu"
-        else torch.cuda.get_device_properties(device).multi_processor_count
-    )
-
-    def plan(wave: range) -> tuple[Tile, Tensor]:
-        steps = {index: program.steps[index] for index in wave}
-        tile = choose_tile(list(steps.values()), size, program.vector, units)
-        return tile, torch.from_numpy(share_out(steps, size, program.vector, tile, units)).to(
-            device
-        )
-
-    return [[*map(plan, waves)] for waves in program.stages]
+    device, multiprocessors = program.device, 1  # as in Triton's interpreter
+    if device.type != "cpu":
+        multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+    target = Target(size, program.vector, multiprocessors)
+    return [
+        [
+            (form, torch.from_numpy(tasks).to(device))
+            for wave in waves
+            for form, tasks in launches_of({index: program.steps[index] for index in wave}, target)
+        ]
+        for waves in program.stages
+    ]
 
 
 class Slots:
@@ -61,8 +58,8 @@ class Slots:
         self._answers = self._memory.new_empty(3, size, dtype=torch.int64)
 
     def admit(self, images: Tensor) -> None:
-        if len(images) != self.count:
-            self.count = len(images)
+        if images.shape[0] != self.count:
+            self.count = images.shape[0]
             self.running[0, 0].fill_(self.count)
         (self._images if self.count == self.size else self._images[: self.count]).copy_(images)
 
@@ -92,7 +89,9 @@ class Slots:
                 )
                 answers = self._answers, self._answers.view(torch.float32)[2]
                 leave_kernel[(1,)](
-                    running, staying, *decision, *answers, threshold, stage, self.size, MOST_SLOTS
+                    *(running, staying, *decision, *answers, threshold, stage, self.size),
+                    _FEW_SLOTS if self.size <= _FEW_SLOTS else MOST_SLOTS,
+                    **overlapping(self.program.device),
                 )
             yield
 
@@ -107,16 +106,18 @@ class Slots:
 
     def _compute(self, stage: int, running: Tensor) -> Tensor:
         program = self.program
-        for tile, tasks in self._launches[stage]:
-            self.launch(tile, tasks, running)
+        for form, tasks in self._launches[stage]:
+            self.launch(form, tasks, running)
         return self._memory.narrow(1, program.logits[stage].offset, program.classes)
 
-    def launch(self, tile: Tile, tasks: Tensor, running: Tensor) -> None:
-        program = self.program
+    def launch(self, form: Form, tasks: Tensor, running: Tensor) -> None:
+        program, (*traits, tile) = self.program, form
         steps_kernel[(len(tasks),)](
             *(tasks, *program.tables),
             *(self._memory, program.sample_size // program.vector, running),
-            *(program.vector, program.precision, tile.rows, tile.columns, tile.depth),
+            *(program.vector, program.precision, *traits, tile.rows, tile.columns, tile.depth),
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=tile.registers,
+            **overlapping(program.device),
         )

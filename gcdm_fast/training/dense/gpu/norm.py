@@ -11,7 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
+from gcdm_fast.ops.backends.triton.overlap import await_inputs
 from gcdm_fast.training.dense.features import GROUP, is_padded
+from gcdm_fast.training.dense.gpu.maps import launch as launch_kernel
 from gcdm_fast.training.dense.norm import Statistics
 
 _TILE = 4096
@@ -70,8 +72,10 @@ def moments_kernel(
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """About the first row, so that a large mean does not swamp the variance."""
+    await_inputs(OVERLAPS)
     width = groups * GROUP
     channel, wanted = own_channels(width, COLUMNS)
     origin = tl.load(rows + channel, wanted, 0.0).to(tl.float32)
@@ -102,7 +106,9 @@ def activate_kernel(
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAPS)
     width = groups * GROUP
     channel, wanted = own_channels(channels, COLUMNS)
     weight = tl.load(parameters[0] + channel, wanted, 0.0)
@@ -144,7 +150,9 @@ def backward_kernel(
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAPS)
     width = groups * GROUP
     channel, wanted = own_channels(channels, COLUMNS)
     weight = tl.load(parameters[0] + channel, wanted, 0.0)
@@ -188,8 +196,7 @@ class _Launcher:
         self.sums = rows.new_empty(self.parts, 2, channels, dtype=torch.float32)
 
     def __call__(self, kernel: Any, programs: int, *arguments: Any) -> None:
-        with torch.cuda.device(self.sums.get_device()):
-            kernel[programs, self._column_tiles](*arguments, *self._shape, num_warps=8)
+        launch_kernel(kernel, (programs, self._column_tiles), *arguments, *self._shape, num_warps=8)
 
 
 def activate(rows: Tensor, norm: nn.BatchNorm2d) -> tuple[Tensor, Statistics]:
