@@ -1,6 +1,5 @@
 """Fixtures for the benchmarks, and the tables of ratios that end a run."""
 
-import json
 from dataclasses import asdict
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import pytest
 import torch
 from rich.console import Console
 
+from benchmarks import results
 from benchmarks.scoreboard import Score, Scoreboard, machine
 from benchmarks.timing import take_turns
 from benchmarks.turn import Turn
@@ -19,7 +19,8 @@ _TURN = pytest.StashKey[Turn]()
 def pytest_addoption(parser):
     group = parser.getgroup("gcdm_fast")
     group.addoption("--threads", type=int, help="torch's thread count")
-    group.addoption("--scores", type=Path, help="write the results and the hardware to this JSON")
+    group.addoption("--scores", type=Path, default=results.FOLDER, help="the results' folder")
+    group.addoption("--commit", help="to note in the results, where git cannot tell it")
     group.addoption("--shard", default="0/1", help="I/N: run every Nth benchmark, from the Ith")
     group.addoption("--lock", type=Path, help="processes that share this file are timed in turn")
     group.addoption("--checkpoint", type=Path, action="append", default=[], help="a trained model")
@@ -60,16 +61,19 @@ def pytest_generate_tests(metafunc):
 def record(request, benchmark):
     """Takes the fields of a `Score`, for the closing tables and pytest-benchmark's JSON."""
 
+    scores, option = [], request.config.getoption
+
     def add(*fields, **named_fields):
-        score = Score(*fields, **named_fields)
-        request.config.stash[_SCOREBOARD].scores.append(score)
-        benchmark.extra_info.setdefault("scores", []).append(asdict(score))
+        scores.append(Score(*fields, **named_fields))
+        benchmark.extra_info.setdefault("scores", []).append(asdict(scores[-1]))
 
     yield add
+    request.config.stash[_SCOREBOARD].scores += scores
     # After each test, so that a run that is cut short keeps what it has.
-    if path := request.config.getoption("--scores"):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(request.config.stash[_SCOREBOARD].as_json(), indent=1) + "\n")
+    if scores:
+        subject = request.path.stem.removeprefix("test_")
+        commit = option("--commit") or results.current_commit()
+        results.keep(scores, subject, option("--scores"), commit)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 
 import torch
 
-from benchmarks.timing import DEVICE, graphed
+from benchmarks.timing import ON_GPU, graphed
 from gcdm_fast.inference.runtimes.libraries.loading import load
 
 
@@ -33,16 +33,26 @@ def onnx_program(model, example, **options):
         return torch.onnx.export(model.eval(), (example,), dynamo=True, verbose=False, **options)
 
 
-def compiled(model, example):
+def compiled(model, example, dtype=torch.float32):
+    """With its weights frozen, so that BatchNorm is folded; on a GPU, in a CUDA graph."""
     torch.compiler.reset()
-    function = torch.compile(copy.deepcopy(model), dynamic=False, options={"freezing": True})
+    network = copy.deepcopy(model).to(dtype, memory_format=torch.channels_last)
+    function = torch.compile(
+        lambda images: network(images.to(dtype)), dynamic=False, options={"freezing": True}
+    )
     function(example)
-    if DEVICE.type != "cuda":
+    if not ON_GPU:
         return function
-    static = example.clone()
-    replay = graphed(lambda: function(static))
+    static, logits = example.clone(), []
+    replay = graphed(lambda: logits.append(function(static)))
+
     # The graph reads weights that `function` owns.
-    return lambda images, _=function: (static.copy_(images), replay())
+    def run(images, _=function):
+        static.copy_(images)
+        replay()
+        return logits[-1]
+
+    return run
 
 
 class Deployed:

@@ -8,9 +8,8 @@ import torch
 
 import gcdm_fast as gf
 from benchmarks import peers
-from benchmarks.timing import DEVICE, take_turns
+from benchmarks.timing import DEVICE, ON_GPU, take_turns
 
-ON_GPU = DEVICE.type == "cuda"
 BACKENDS = ("cuda", "triton") if ON_GPU else ("auto",)
 
 # (exits, batch, classes)
@@ -73,10 +72,10 @@ class OpCase:
 
 CASES = {
     "fuse": OpCase(gf.fuse, peers.fuse, 5),
-    "fuse_backward": OpCase(gf.fuse, peers.fuse, 4, backward=True),
-    "decide": OpCase(gf.decide, peers.decide, 4),
-    "js_loss": OpCase(gf.js_loss, peers.js_loss, 4, backward=True),
-    "gcdm_loss": OpCase(gf.gcdm_loss, peers.gcdm_loss, 4, backward=True, takes_target=True),
+    "fuse_backward": OpCase(gf.fuse, peers.fuse, 5, backward=True),
+    "decide": OpCase(gf.decide, peers.decide, 5),
+    "js_loss": OpCase(gf.js_loss, peers.js_loss, 5, backward=True),
+    "gcdm_loss": OpCase(gf.gcdm_loss, peers.gcdm_loss, 5, backward=True, takes_target=True),
 }
 
 _WITH_TARGET = {"backward": True, "takes_target": True}

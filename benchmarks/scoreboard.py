@@ -3,8 +3,10 @@
 import platform
 import statistics
 from collections import defaultdict
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cache
+from importlib import metadata
+from importlib.util import find_spec
 from typing import Any
 
 import cpuinfo
@@ -27,6 +29,8 @@ class Score:
     detail: str = ""
     # The target for the geometric mean of the table's scores, if it has one.
     mean_at_least: float | None = None
+    # What else the manual's tables may show.
+    figures: dict[str, float | str] = field(default_factory=dict)
 
     @property
     def target(self) -> str:
@@ -60,14 +64,11 @@ class Scoreboard:
             tables.append(Table("Case", "Result", "Target", "", "Details", title=name))
             for score in scores:
                 verdict = "MISSED" if score.missed else "met" if score.target else ""
-                result = format(score.value, ".4g" if score.value < 1000 else ",.0f") + score.unit
-                cells = (score.case, result, score.target, verdict, score.detail)
+                others = [f"{name} {number(value)}" for name, value in score.figures.items()]
+                detail = ", ".join(filter(None, [*others, score.detail]))
+                cells = score.case, number(score.value) + score.unit, score.target, verdict, detail
                 tables[-1].add_row(*map(Text, cells))
         return tables
-
-    def as_json(self) -> dict[str, Any]:
-        scores = [asdict(score) for table in self.by_table().values() for score in table]
-        return {"machine": machine(), "scores": scores}
 
 
 @cache
@@ -78,9 +79,22 @@ def machine() -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "gpu": torch.cuda.get_device_name() if DEVICE.type == "cuda" else None,
         "torch": str(torch.__version__),
+        "triton": _version("triton"),
+        "onnxruntime": _version("onnxruntime"),
+        "openvino": _version("openvino"),
         "python": platform.python_version(),
         "gcdm_fast": gcdm_fast.__version__,
     }
+
+
+def _version(package: str) -> str | None:
+    return metadata.version(package) if find_spec(package) else None
+
+
+def number(value: float | str) -> str:
+    if isinstance(value, str):
+        return value
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
 
 
 def duration(seconds: float) -> str:

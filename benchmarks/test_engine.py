@@ -1,10 +1,11 @@
-"""The early-exit engine against full-depth runs of the same weights.
+"""The early-exit engine against the same network, with its last head only, as others deploy it.
 
 Trained models come from `--checkpoint` and `--test-data`. Their thresholds are set on every second
 test image, and all else is measured on the others.
 """
 
 import time
+from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 from typing import NamedTuple
@@ -12,57 +13,71 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
-from torchvision.models import resnet18
 
 import gcdm_fast as gf
-from benchmarks.model_peers import LastExit, full_depth_peers, onnx_runtime
+from benchmarks.backbones import EXITS, backbone, with_exits
+from benchmarks.model_peers import Deployed, LastExit, compiled
 from benchmarks.scoreboard import duration
-from benchmarks.timing import DEVICE, seconds_per_call
+from benchmarks.timing import DEVICE, ON_GPU, PAUSE, seconds_per_call
 from gcdm_fast.data import ImageLoader, open_test_set
-from gcdm_fast.inference import Outcomes, budget_curve, choose_thresholds, fingerprint
+from gcdm_fast.inference import Outcomes, budget_curve, choose_thresholds
 from gcdm_fast.inference.runtimes import Runtimes
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*check that the labels")
+
 BUDGETS = np.arange(5, 21) / 20
+HALF_A_POINT = 0.005
+# On a GPU, "auto" chooses it too, but by a timing that other work on the machine would upset.
+LOWER_PRECISION = "bfloat16" if ON_GPU else "auto"
 
 
 class Trained(NamedTuple):
     name: str
     model: gf.MultiExitModel
     macs: list[int]
-    outcomes: Outcomes  # of all the test images
-    policy: gf.ExitPolicy
+    outcomes: Outcomes  # of all the test images, in float32
+    # By precision.
+    policies: dict[str, gf.ExitPolicy]
+    budgets: dict[str, tuple[float, float]]  # with the top-1 that each gives
+    fitting_images: torch.Tensor
     images: torch.Tensor
     labels: torch.Tensor
-    summary: str
+    unfused: float
 
 
-def policy_for(model, thresholds):
-    return gf.ExitPolicy(thresholds=thresholds, model=fingerprint(model))
+def with_thresholds(policy, thresholds):
+    both = {"thresholds": thresholds, "plan_thresholds": thresholds if policy.plan else None}
+    return replace(policy, **both)
 
 
 @pytest.fixture(scope="module")
 def trained(request, checkpoint):
-    """The model, with the least budget at which it is as accurate as its unfused last exit."""
+    """The model, with the least budgets at which it is as accurate as its unfused last exit."""
     model = gf.load_model(checkpoint, device=DEVICE)
     dataset = open_test_set(request.config.getoption("--test-data"), model)
     loader = ImageLoader(dataset, model.preprocessing, device=DEVICE)
     images, labels = map(torch.cat, zip(*loader, strict=True))
-    logits = torch.cat([*map(Runtimes(model).logits, images.split(256))], dim=1)
-    outcomes, macs = Outcomes.from_logits(logits, labels), gf.count_macs(model)
-    unfused = (logits[-1].argmax(-1) == labels)[1::2].float().mean().item()
-    scored = outcomes[1::2]
-    for budget in BUDGETS[macs[0] / macs[-1] <= BUDGETS]:
-        thresholds = choose_thresholds(outcomes[::2], macs, budget=budget)
-        accuracy = scored.correct_at(scored.exits(thresholds)).mean()
-        if accuracy >= unfused:
-            break
-    summary = f"budget {budget:.2f}, top-1 {accuracy:.2%} against {unfused:.2%} unfused"
-    name = f"{model.config.family} {macs[-1] / 1e6:.0f}M MACs"
     # Shuffled, since the folders are sorted by class, and classes differ in difficulty.
-    order = 1 + 2 * torch.randperm(len(scored), generator=torch.Generator().manual_seed(0))
-    images = images[order].contiguous()
-    policy = policy_for(model, thresholds)
-    return Trained(name, model, macs, outcomes, policy, images, labels[order], summary)
+    order = 2 * torch.randperm(len(images) // 2, generator=torch.Generator().manual_seed(0))
+    fitting = [(images[part], labels[part]) for part in order.split(250)]
+    macs, policies, budgets, unfused = gf.count_macs(model), {}, {}, None
+    for precision in ("float32", LOWER_PRECISION):
+        policy = gf.calibrate(model, fitting, budget=0.5, precision=precision)
+        runtimes = Runtimes(model, plan=policy.plan)
+        logits = torch.cat([*map(runtimes.logits, images.split(250))], dim=1)
+        outcomes = Outcomes.from_logits(logits, labels)
+        if unfused is None:
+            exact, unfused = outcomes, (logits[-1].argmax(-1) == labels)[1::2].float().mean().item()
+        for budget in BUDGETS[macs[0] / macs[-1] <= BUDGETS]:
+            thresholds = choose_thresholds(outcomes[::2], macs, budget=budget)
+            accuracy = outcomes[1::2].correct_at(outcomes[1::2].exits(thresholds)).mean()
+            if accuracy >= unfused:
+                break
+        policies[policy.precision] = with_thresholds(policy, thresholds)
+        budgets[policy.precision] = budget, accuracy
+    name = f"{model.config.family}, {macs[-1] / 1e6:.0f}M MACs"
+    held = images[order[:300]], images[order + 1].contiguous(), labels[order + 1]
+    return Trained(name, model, macs, exact, policies, budgets, *held, unfused)
 
 
 def latencies(rivals, batches, per_turn, rounds):
@@ -73,97 +88,102 @@ def latencies(rivals, batches, per_turn, rounds):
         turn = list(islice(stream, per_turn))
         for name, rival in rivals.items():
             # Lets the last rival's threads stop spinning, then wakes this one's.
-            time.sleep(0.05)
+            time.sleep(0 if ON_GPU else PAUSE)
             if per_turn > 1 or not seconds[name]:
                 rival(turn[-1])
             seconds[name].append([seconds_per_call(partial(rival, batch)) for batch in turn])
     return {name: np.array(times) for name, times in seconds.items()}
 
 
-def compare(measure, record, title, model, policy, batches, per_turn, rounds):
-    batch = len(batches[0])
-    start = time.perf_counter()
-    engine = gf.EarlyExit(model, policy)
-    engine(batches[0])
-    start_up = time.perf_counter() - start
-    peers = full_depth_peers(model, batches[0])
-    rivals = {
-        "early exit": engine,
-        "no early exit": gf.EarlyExit(model),
-        "textbook": model,
-        **peers,
-    }
-    if DEVICE.type == "cpu":
-        rivals["ONNX Runtime, last head only"] = onnx_runtime(LastExit(model), batches[0])
+def peers_of(request, network, samples, batch, folder):
+    """By (precision, name)."""
+    if ON_GPU:
+        return {("bfloat16", "torch.compile"): compiled(network, batch, torch.bfloat16)}
+    peers = Deployed(network, samples, folder).peers(len(batch), ["float32", "bfloat16", "int8"])
+    if not request.config.getoption("--no-compile"):
+        peers["float32", "torch.compile"] = compiled(network, batch)
+    return peers
+
+
+def compare(measure, record, table, case, model, policies, peers, batches, per_turn, target):
+    """`policies` are by precision, and `peers` as above."""
+    rivals = dict(peers)
+    for precision, policy in policies.items():
+        unreachable = with_thresholds(policy, (1e30,) * len(policy.thresholds))
+        rivals[precision, "early exit"] = gf.EarlyExit(model, policy)
+        rivals[precision, "none leaving"] = gf.EarlyExit(model, unreachable)
+    for rival in rivals.values():
+        rival(batches[0])
+    times = measure(latencies, rivals, batches, per_turn, rounds=6)
+    rates = {key: len(batches[0]) / np.median(t.mean(axis=1)) for key, t in times.items()}
+    lowest, case = [*policies][-1], f"{case}, batch {len(batches[0])}"
+    baselines = {"the best peer": (lowest, max(peers, key=rates.get), target)}
+    if in_float32 := [key for key in peers if key[0] == "float32"]:
+        baselines["the float32 peer"] = "float32", max(in_float32, key=rates.get), None
     else:
-        rivals["early exit, native"] = gf.EarlyExit(model, policy, runtime="native")
-        rivals["no early exit, native"] = gf.EarlyExit(model, runtime="native")
-    times = measure(latencies, rivals, batches, per_turn, rounds)
-    rate = {name: batch / np.median(t.mean(axis=1)) for name, t in times.items()}
-
-    title = f"{title}, batch {batch}"
-    for name, seconds in times.items():
-        median, slowest = map(duration, np.percentile(seconds, [50, 99]))
-        record(title, name, rate[name], " images/s", detail=f"median {median}, 99% {slowest}")
-    peer = max(rate[name] for name in peers)
-    record(title, "early exit over the model peer", rate["early exit"] / peer, at_least=2)
-    record(title, "early exit over textbook", rate["early exit"] / rate["textbook"], at_least=5)
-    record(title, "no early exit over the model peer", rate["no early exit"] / peer, at_least=1)
+        baselines["the best peer, ours in float32"] = "float32", next(iter(peers)), None
+    for title, (precision, peer, least) in baselines.items():
+        for way in ("early exit", "none leaving"):
+            ours = precision, way
+            median, slowest = map(duration, np.percentile(times[ours], [50, 99]))
+            record(
+                f"{table}: {way} over {title}",
+                case,
+                rates[ours] / rates[peer],
+                at_least=least and (least if way == "early exit" else 0.95),
+                detail=f"{precision} on {rivals[ours].runtime}, median {median}, 99% {slowest}",
+                figures={"ours": rates[ours], "peer": rates[peer], "peer is": " ".join(peer[::-1])},
+            )
+    engine = rivals[lowest, "early exit"]
     deciding = sum(engine.profile(one).decision_seconds for one in batches[:per_turn])
-    share = 100 * deciding / times["early exit"][0].sum()
-    record(title, "deciding and compacting", share, "%", at_most=3)
-    record(title, "start-up", 1000 * start_up, " ms", detail=f"{engine.runtime} runtime")
+    share = 100 * deciding / times[lowest, "early exit"][0].sum()
+    record(f"{table}: deciding", case, share, "%")
 
 
-@pytest.mark.parametrize(("batch", "per_turn"), [(1, 100), (7, 20), (128, 2), (1280, 1)])
+@pytest.mark.parametrize("batch", [1, 64, 1024])
 @torch.no_grad()
-def test_trained_model(measure, record, trained, batch, per_turn):
-    batches = [one for one in trained.images.split(batch) if len(one) == batch]
-    title = f"{trained.name} ({trained.summary})"
-    compare(measure, record, title, trained.model, trained.policy, batches, per_turn, rounds=8)
+def test_trained_model(request, measure, record, peer_folder, trained, batch):
+    whole = len(trained.images) // batch * batch
+    batches, labels = trained.images[:whole].split(batch), trained.labels[:whole].cpu()
+    network, folder = LastExit(trained.model), peer_folder / trained.name
+    peers = peers_of(request, network, trained.fitting_images, batches[0], folder)
+
+    def top1(peer):
+        answers = [torch.as_tensor(peer(one)).argmax(-1).cpu() for one in batches]
+        return (torch.cat(answers) == labels).float().mean().item()
+
+    accuracies = {key: top1(peer) for key, peer in peers.items()}
+    least = accuracies[next(iter(peers))] - HALF_A_POINT  # The first is the most exact.
+    holding = {key: peer for key, peer in peers.items() if accuracies[key] >= least}
+    compare(
+        *(measure, record, "Trained", trained.name, trained.model, trained.policies, holding),
+        *(batches, max(100 // batch, 2), 3),
+    )
+    for precision, (budget, accuracy) in trained.budgets.items():
+        figures = {"top-1": 100 * accuracy, "last exit alone": 100 * trained.unfused}
+        record("Trained: budget", f"{trained.name}, {precision}", budget, "", figures=figures)
 
 
-LARGE_MODELS = {
-    "msdnet_imagenet_step4": partial(gf.create_model, "msdnet_imagenet_step4"),
-    "ranet_imagenet_gcdm": partial(gf.create_model, "ranet_imagenet_gcdm"),
-    "resnet18": lambda: gf.attach_exits(
-        resnet18(), ["layer1", "layer2", "layer3", "layer4"], num_classes=1000
-    ),
-}
-
-
-@pytest.mark.parametrize(("batch", "per_turn"), [(1, 16), (128, 1)])
-@pytest.mark.parametrize("preset", LARGE_MODELS)
+@pytest.mark.parametrize("batch", [1, 64])
+@pytest.mark.parametrize("name", ["msdnet_imagenet_step4", "ranet_imagenet_gcdm", *EXITS])
 @torch.no_grad()
-def test_large_model(measure, record, preset, batch, per_turn):
+def test_half_the_macs(request, measure, record, peer_folder, name, batch):
+    """With random weights and images, on which the exits take fixed shares."""
     torch.manual_seed(0)
-    model = LARGE_MODELS[preset]().to(DEVICE).eval()
+    model = with_exits(name, network := backbone(name)) if name in EXITS else gf.create_model(name)
+    model, short_name = model.to(DEVICE).eval(), name.rpartition("/")[2]
+    network = network.to(DEVICE) if name in EXITS else LastExit(model)
     images = torch.randn(128, *model.input_shape, device=DEVICE)
-    logits = Runtimes(model).logits(images)
-    outcomes = Outcomes.from_logits(logits, torch.zeros(len(images)))
-    policy = policy_for(model, choose_thresholds(outcomes, gf.count_macs(model), budget=0.5))
-    title = f"{preset} (random weights and images, fixed exit shares for half the MACs)"
-    compare(measure, record, title, model, policy, images.split(batch), per_turn, rounds=4)
-
-
-def test_bfloat16(race, record, trained):
-    engines = {
-        "float32": gf.EarlyExit(trained.model, trained.policy),
-        "float32 in torch": gf.EarlyExit(trained.model, trained.policy, runtime="torch"),
-        "bfloat16": gf.EarlyExit(trained.model, trained.policy, dtype=torch.bfloat16),
+    labelled = [(part, torch.zeros(32, dtype=torch.int64)) for part in images.split(32)]
+    policies = {
+        precision: gf.calibrate(model, labelled, budget=0.5, precision=precision)
+        for precision in ("float32", "bfloat16" if ON_GPU else "int8")
     }
-    batches = trained.images.split(128)
-    times = race({name: partial(engine, batches[0]) for name, engine in engines.items()}, rounds=5)
-    for name, engine in engines.items():
-        hits = torch.cat([engine(batch).label for batch in batches]) == trained.labels
-        detail = f"top-1 {hits.float().mean():.2%}, {engine.runtime} runtime"
-        record(
-            f"{trained.name}: precision, batch 128",
-            name,
-            128 / times[name],
-            " images/s",
-            detail=detail,
-        )
+    peers = peers_of(request, network, images[:4], images[:batch], peer_folder / short_name)
+    compare(
+        *(measure, record, "Half the MACs", short_name, model, policies, peers),
+        *(images.split(batch), 128 // batch if ON_GPU else max(32 // batch, 1), 2),
+    )
 
 
 def test_threshold_methods(measure, record, trained):

@@ -15,13 +15,12 @@ from benchmarks.op_cases import (
     GRID,
     LARGEST_GPU_SHAPES,
     OFF_GRID,
-    ON_GPU,
     OTHER_CASES,
     SMALL_AND_LARGE,
     OpCase,
 )
 from benchmarks.scoreboard import duration
-from benchmarks.timing import DEVICE, graphed
+from benchmarks.timing import DEVICE, ON_GPU, graphed
 
 DTYPES = ["float32", "bfloat16"]
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
@@ -65,8 +64,9 @@ def compare(race, record, title, case, shape, dtype, peers, mean_target=None):
                 f"{title}, {backend}{mode}" if ON_GPU else title,
                 f"{shape} {dtype}",
                 fastest / times[mode, backend],
-                at_least=2,
-                mean_at_least=None if ON_GPU else mean_target,
+                at_least=1 if ON_GPU else 3,
+                mean_at_least=mean_target and (2 if ON_GPU else mean_target),
+                figures={"µs": 1e6 * times[mode, backend] / calls_per_turn},
                 detail=", ".join(
                     f"{k} {duration(times[mode, v] / calls_per_turn)}" for k, v in shown.items()
                 ),

@@ -10,7 +10,7 @@ import torch
 import gcdm_fast as gf
 from benchmarks import peers
 from benchmarks.memory import peak_bytes
-from benchmarks.timing import DEVICE, synchronize
+from benchmarks.timing import DEVICE, ON_GPU, graphed, synchronize
 from gcdm_fast.cli.allocator import keep_freed_memory
 from gcdm_fast.data import ClassFolders
 from gcdm_fast.data.augmentation import Augmentation
@@ -67,11 +67,7 @@ def rivals(preset):
         "textbook": partial(textbook, preset),
         "default": partial(ours, preset, "auto"),
         "float32": partial(ours, preset, "float32"),
-    } | (
-        {"Triton kernels": partial(ours, preset, "auto", triton_kernels=True)}
-        if DEVICE.type == "cuda"
-        else {}
-    )
+    }
 
 
 def case_name(preset, name):
@@ -133,6 +129,47 @@ def test_against_the_fastest_eager_way(race, record, preset, batch):
         min(times[name] for name in others) / times["ours"],
         at_least=2,
         detail=", ".join(f"{name} {batch / t:,.0f}" for name, t in times.items()) + " images/s",
+    )
+
+
+def compiled_step(preset, batch):
+    """In bfloat16 and channels last, with the loss compiled too, and all in one CUDA graph."""
+    model = gf.create_model(preset).to(DEVICE, memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(model.parameters(), RATE, 0.9, weight_decay=1e-4, fused=True)
+    images, labels = random_batch(model, batch)
+    images = images.contiguous(memory_format=torch.channels_last)
+
+    @torch.compile(dynamic=False)
+    def loss():
+        with autocast(DEVICE, torch.bfloat16):
+            logits = model(images)
+        return peers.gcdm_loss(logits, labels)
+
+    def step():
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+    replay = graphed(step)
+    # The graph reads tensors that `step` owns.
+    return lambda _=step: replay()
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@pytest.mark.parametrize(
+    ("preset", "batch"),
+    [*((p, 128) for p in [*PRESETS, "msdnet_cifar_tiny"]), ("msdnet_imagenet_step4", 64)],
+)
+def test_against_torch_compile(race, record, preset, batch):
+    calls = {"ours": ours(preset, "auto", batch), "peer": compiled_step(preset, batch)}
+    calls["ours"]()
+    times = race(calls, rounds=7, turn_seconds=0.1)
+    record(
+        "Training speed against torch.compile in a CUDA graph",
+        f"{preset}, batch {batch}",
+        times["peer"] / times["ours"],
+        at_least=1.5,
+        figures={name: batch / seconds for name, seconds in times.items()},
     )
 
 

@@ -6,10 +6,13 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from gcdm_fast.graph_capture import GraphFamily
+
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ON_GPU = DEVICE.type == "cuda"
 
 # A GPU's timings scatter far less than a shared processor's.
-_TURN_SECONDS = 0.002 if DEVICE.type == "cuda" else 0.01
+_TURN_SECONDS = 0.002 if ON_GPU else 0.01
 _LONG_CALL = 0.3
 PAUSE = 0.03
 
@@ -26,7 +29,7 @@ def seconds_per_call(call: Call, repeats: int = 1) -> float:
 
 
 def synchronize() -> None:
-    if DEVICE.type == "cuda":
+    if ON_GPU:
         torch.cuda.synchronize()
 
 
@@ -59,14 +62,11 @@ def take_turns(
 
 def graphed(call: Call, repeats: int = 1) -> Call:
     """Capture a call, `repeats` times over, in a CUDA graph, and return its replay."""
-    warm_up = torch.cuda.Stream()
-    warm_up.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(warm_up):
-        for _ in range(3):
-            call()
-    torch.cuda.current_stream().wait_stream(warm_up)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    for _ in range(2):
+        call()
+
+    def calls():
         for _ in range(repeats):
             call()
-    return graph.replay
+
+    return GraphFamily().capture(calls)[0].replay

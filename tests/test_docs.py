@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from benchmarks import tables
 from tests.examples import ROOT, python_examples
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
@@ -23,3 +24,9 @@ def test_links(page):
     prose = re.sub(r"```.*?```|`.*?`", "", (ROOT / page).read_text("utf-8"), flags=re.S)
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [t for t in targets if not ((ROOT / page).parent / t).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_tables_show_the_stored_results(page):
+    text = (ROOT / page).read_text("utf-8")
+    assert tables.filled(text) == text, "run python -m benchmarks.tables"
