@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 3.26)
 project(gcdm_fast LANGUAGES CXX)
 
 set(GCDM_CUDA ON CACHE BOOL "Build the CUDA kernels if nvcc is found")
@@ -21,7 +21,7 @@ if(GCDM_SANITIZE)
   add_link_options(${sanitizers})
 endif()
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_native NO_EXTRAS
   csrc/binding/kernels.cpp csrc/binding/module.cpp csrc/binding/network.cpp

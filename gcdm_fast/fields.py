@@ -8,13 +8,11 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import MISSING, fields
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any
 
 from gcdm_fast.errors import InputError
 
 MAX_IMAGE_SIDE = 4096
-
-T = TypeVar("T")
 
 
 def integer(name: str, value: object, most: int) -> int:
@@ -72,7 +70,7 @@ def assign(instance: object, **values: object) -> None:
         object.__setattr__(instance, name, value)
 
 
-def from_mapping(cls: type[T], values: Mapping[str, Any]) -> T:
+def from_mapping[T](cls: type[T], values: Mapping[str, Any]) -> T:
     """Make a dataclass, naming any field that is unknown or missing."""
     known = {field.name: field for field in fields(cls)}  # type: ignore[arg-type]
     for name in values:

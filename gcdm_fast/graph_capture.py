@@ -6,7 +6,6 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
 
 import torch
 
@@ -16,8 +15,6 @@ _LOCK = threading.Lock()
 _MODE = "thread_local"
 _NON_BLOCKING = 1
 
-Result = TypeVar("Result")
-
 
 class GraphFamily:
     """Graphs on the current device that share their memory, and so must not run at once."""
@@ -25,7 +22,7 @@ class GraphFamily:
     def __init__(self) -> None:
         self._pool, self._stream = torch.cuda.graph_pool_handle(), _unused_stream()
 
-    def capture(self, call: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
+    def capture[Result](self, call: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
         """The graph, and the result that each replay fills again.
 
         The call must have run before, since a capture cannot load kernels or choose algorithms.

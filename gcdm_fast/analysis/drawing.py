@@ -6,13 +6,10 @@ import re
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from matplotlib import style
 from matplotlib.figure import Figure
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _STYLE: dict[str, Any] = {
     "text.parse_math": False,  # A class may be called $x$.
@@ -32,7 +29,7 @@ _STYLE: dict[str, Any] = {
 }
 
 
-def styled(draw: Callable[P, T]) -> Callable[P, T]:
+def styled[**P, T](draw: Callable[P, T]) -> Callable[P, T]:
     """Draw in our style, whatever the caller's settings, and leave those as they were."""
 
     @functools.wraps(draw)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.markup import escape
@@ -15,8 +15,6 @@ if TYPE_CHECKING:
 
     from gcdm_fast.data import LabelledImages
     from gcdm_fast.models import MultiExitModel
-
-Batch = TypeVar("Batch")
 
 
 def tracked_batches(
@@ -36,7 +34,7 @@ def tracked_batches(
 
 
 @dataclass
-class _Tracked(Generic[Batch]):
+class _Tracked[Batch]:
     """It can be gone through more than once."""
 
     description: str
@@ -46,7 +44,7 @@ class _Tracked(Generic[Batch]):
         return iter(tracked(self.description, self.batches))
 
 
-def tracked(description: str, batches: Iterable[Batch]) -> Iterable[Batch]:
+def tracked[Batch](description: str, batches: Iterable[Batch]) -> Iterable[Batch]:
     stderr = Console(stderr=True)
     text = escape(printable(description))
     return track(batches, text, console=stderr, transient=True, disable=not stderr.is_terminal)

@@ -5,18 +5,15 @@ import inspect
 import re
 import warnings
 from collections.abc import Callable
-from typing import ParamSpec
 
 import typer
 
 from gcdm_fast.errors import InputError
 
-P = ParamSpec("P")
-
 _ARGUMENT = re.compile(r"`(\w+)`")
 
 
-def reporting_mistakes(command: Callable[P, None]) -> Callable[P, None]:
+def reporting_mistakes[**P](command: Callable[P, None]) -> Callable[P, None]:
     """Wrap a command. The library raises `InputError` or `OSError` for bad input."""
     parameters = inspect.signature(command).parameters
 

@@ -4,14 +4,12 @@ import copy
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, Self
 
 from PIL import Image
 
 from gcdm_fast import fields
 from gcdm_fast.errors import InputError
-
-Images = TypeVar("Images", bound="LabelledImages")
 
 
 class LabelledImages(ABC):
@@ -49,7 +47,7 @@ class LabelledImages(ABC):
         """Bytes that only a copy of the image shares."""
         return self.fingerprint(index)
 
-    def select(self: Images, indices: Sequence[int]) -> Images:
+    def select(self, indices: Sequence[int]) -> Self:
         """Return a data set of these images only."""
         chosen = copy.copy(self)
         chosen.labels = [self.labels[index] for index in indices]

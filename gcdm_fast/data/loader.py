@@ -5,7 +5,6 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -19,9 +18,6 @@ from gcdm_fast.errors import InputError
 _MAX_WORKERS, _MOST_DEFAULT_WORKERS = 256, 8
 # Below this side, reading is mostly Python, which holds the GIL, so a second thread gains nothing.
 _SMALLEST_THREADED_SIDE = 96
-
-Batch = TypeVar("Batch")
-Key = TypeVar("Key")
 
 
 class ImageLoader:
@@ -91,7 +87,9 @@ def default_workers() -> int:
     return max(1, min(_MOST_DEFAULT_WORKERS, cores))
 
 
-def read_ahead(read: Callable[[Key], Batch], keys: Iterable[Key], workers: int) -> Iterator[Batch]:
+def read_ahead[Key, Batch](
+    read: Callable[[Key], Batch], keys: Iterable[Key], workers: int
+) -> Iterator[Batch]:
     """`map(read, keys)`, with `workers` threads working ahead of the caller."""
     if not workers:
         yield from map(read, keys)

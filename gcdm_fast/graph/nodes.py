@@ -5,15 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Size, Tensor
 
 from gcdm_fast.errors import InputError
 from gcdm_fast.graph.taps import Pair, Window
-
-Kind = TypeVar("Kind", bound="Node")
 
 
 class UnsupportedModelError(InputError):
@@ -90,7 +88,7 @@ class Node:
     def called(self) -> str:
         return self.call.name if self.call else ""
 
-    def as_a(self, kind: type[Kind], inputs: Iterable["Node"], **fields: Any) -> Kind:
+    def as_a[Kind: Node](self, kind: type[Kind], inputs: Iterable["Node"], **fields: Any) -> Kind:
         """The same value, as a node of another type."""
         known: dict[str, Any] = {
             "channel_axis": self.channel_axis,
@@ -272,7 +270,7 @@ class Graph(NamedTuple):
         return Graph(needed_for(outputs, ordered), outputs)
 
 
-def changed(node: Kind, **fields: Any) -> Kind:
+def changed[Kind: "Node"](node: Kind, **fields: Any) -> Kind:
     """As `dataclasses.replace`, at a fifth of the cost."""
     copy = object.__new__(type(node))
     vars(copy).update(vars(node), **fields)

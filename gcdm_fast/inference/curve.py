@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +14,10 @@ from gcdm_fast.inference.thresholds import geometric
 RATIOS = tuple(step / 20 for step in range(1, 40))
 
 Fold = tuple[Outcomes, Outcomes]  # Those to set the thresholds on, and those to score.
-Samples = TypeVar("Samples", bound="_Sliceable")
 
 
 class _Sliceable(Protocol):
-    def __getitem__(self: Samples, samples: slice, /) -> Samples: ...
+    def __getitem__(self, samples: slice, /) -> Self: ...
 
 
 class SweepPoint(NamedTuple):
@@ -53,7 +52,7 @@ def budget_curve(
     return [BudgetPoint(point.ratio, point.mean(macs), point.accuracy) for point in sweep(folds)]
 
 
-def halves(samples: Samples) -> list[tuple[Samples, Samples]]:
+def halves[Samples: "_Sliceable"](samples: Samples) -> list[tuple[Samples, Samples]]:
     """Two folds: fit on the even samples and score the odd ones, then the reverse."""
     even, odd = samples[::2], samples[1::2]
     return [(even, odd), (odd, even)]

@@ -2,7 +2,7 @@
 
 import copy
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
@@ -10,13 +10,11 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-Module = TypeVar("Module", bound=nn.Module)
-
 # These only compute a weight from others.
 _WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
 
 
-def copy_module(module: Module, share_weights: bool = False) -> Module:
+def copy_module[Module: nn.Module](module: Module, share_weights: bool = False) -> Module:
     """A deep copy, also of a pruned or weight-normalised module, which `deepcopy` refuses."""
     copies: dict[int, Any] = {
         id(value): value.detach().clone()

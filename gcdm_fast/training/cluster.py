@@ -5,15 +5,13 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import distributed
 
 from gcdm_fast.devices import preferred_device
 from gcdm_fast.errors import InputError
-
-T = TypeVar("T")
 
 # The others wait this long while one process downloads or saves.
 _PATIENCE = timedelta(hours=1)
@@ -50,7 +48,7 @@ class Cluster:
         distributed.all_reduce(total)
         return total.tolist()
 
-    def from_leader(self, work: Callable[[], T]) -> T:
+    def from_leader[T](self, work: Callable[[], T]) -> T:
         """Call `work` in the first process only. All get its result, or its error about input."""
         if self.size == 1:
             return work()

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,8 +23,6 @@ from gcdm_fast.models import MultiExitModel
 # Of one set of slots. Larger batches go in parts, which also keeps offsets within 32 bits.
 _MOST_ELEMENTS = 2**29
 _MOST_ROUNDING, _EXACT = 0.5, 1e-3
-
-Result = TypeVar("Result")
 
 
 class GpuRuntime:
@@ -121,7 +119,7 @@ class GpuRuntime:
                 self._launches[size] = plan_launches(self.program, size)
             return Slots(self.program, size, self._launches[size])
 
-    def _replay(
+    def _replay[Result](
         self, images: Tensor, queue: Callable[..., Result], *options: Any
     ) -> tuple[Slots, Result]:
         """`queue(slots, *options)` on these images, from a graph made on first use."""
