@@ -39,7 +39,7 @@ def within_accuracy_drop(
     if baseline is not None and not drop_is_below(drop, *changes, len(testing), confidence):
         return None
     others = [] if family is geometric else [family(fitting, costs, e) for e in _EFFORTS]
-    rivals = [(costs[fitting.exits(other)].mean(), other) for other in others]
+    rivals = [(float(costs[fitting.exits(other)].mean()), other) for other in others]
     best, best_cost = never(len(costs)), 1.0
     for effort in _EFFORTS:
         thresholds = geometric(fitting, costs, effort)

@@ -4,7 +4,6 @@ Their networks and ours have the same layers under other names. So both sets of 
 the order in which the layers are built, heads last, and paired off; every shape must then agree.
 """
 
-import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from torch import Tensor
 from gcdm_fast.errors import InputError
 from gcdm_fast.models.presets import PRESETS, published_preprocessing
 from gcdm_fast.models.staged import MultiExitModel
+from gcdm_fast.models.torch_files import read_torch_file
 
 _FAMILY_OF_ROOT = {"blocks": "msdnet", "scale_flows": "ranet"}
 # The parts of their keys, ordered so that sorting by them gives our order of layers.
@@ -42,9 +42,7 @@ def _read_weights(path: Path) -> dict[str, Tensor]:
     """Return the file's weights in our order of layers."""
     _require_safe_unpickling(path)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Detected pickle protocol")
-            content = torch.load(path, map_location="cpu", weights_only=True)
+        content = read_torch_file(path)
     # Unpickling reports a foreign or damaged file with many exception types.
     except Exception as error:
         raise InputError(

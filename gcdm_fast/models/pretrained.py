@@ -11,6 +11,7 @@ from gcdm_fast import fields
 from gcdm_fast.data.preprocessing import Preprocessing
 from gcdm_fast.models.backbones import timm_settings
 from gcdm_fast.models.presets import IMAGENET_CROP_FRACTION, IMAGENET_MEAN, IMAGENET_STD
+from gcdm_fast.models.torch_files import read_torch_file
 
 # Of the first layer's weights. Fine-tuning keeps far more, and another training run far less.
 _LEAST_LIKENESS = 0.9
@@ -73,7 +74,7 @@ def _started_from(backbone: nn.Module, url: str) -> bool:
     key, ours = next((key, p) for key, p in backbone.named_parameters() if p.ndim == 4)
     if ours.is_meta or not file.is_file():
         return False
-    theirs = torch.load(file, map_location="cpu", weights_only=True).get(key)
+    theirs = read_torch_file(file).get(key)
     if theirs is None or theirs.shape != ours.shape:
         return False
     likeness = torch.cosine_similarity(ours.detach().to(theirs).flatten(), theirs.flatten(), 0)

@@ -18,6 +18,7 @@ Gradients = Sequence[Tensor | None]
 # A subclass need not keep its values in its own memory.
 _GRADIENT_TYPES = frozenset([Tensor, type(None)])
 
+_IS_OLD_TORCH = torch.__version__ < "2.12"
 _is_compiling = torch.compiler.is_compiling
 _is_grad_enabled = torch.is_grad_enabled
 
@@ -98,8 +99,7 @@ class KernelOp(ABC):
         first = first_of(logits)
         transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
         # An exported program should run without this package.
-        # Up to torch 2.11, the public is_exporting() is true under torch.compile too.
-        exporting = torch.compiler._is_exporting_flag or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        exporting = _is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
         if backends.wants_reference(backend, first, extra) or (
             backend == "auto" and (transformed or exporting)
         ):
@@ -199,6 +199,12 @@ class _KernelFunction(torch.autograd.Function):
         grad_extra = results[1] if len(results) > 1 else None
         grad_exits: Sequence[Tensor] = results[0].unbind() if count > 1 else results[:1]
         return None, grad_extra, *grad_exits
+
+
+def _is_exporting() -> bool:
+    # Up to torch 2.11, the public is_exporting() is true under torch.compile too.
+    compiler: Any = torch.compiler
+    return bool(compiler._is_exporting_flag if _IS_OLD_TORCH else compiler.is_exporting())
 
 
 def _is_intercepted() -> bool:

@@ -1,9 +1,11 @@
 import argparse
+import os
 
 import pytest
 import torch
 
 from gcdm_fast.models import create_model, load_model
+from gcdm_fast.models.torch_files import read_torch_file
 from tests.models.helpers import authors_state, same_weights, write_authors_checkpoint
 
 
@@ -63,3 +65,28 @@ def test_a_cut_off_file_is_refused(path, length):
     path.write_bytes(write_authors_checkpoint(path).read_bytes()[:length])
     with pytest.raises(ValueError, match="is not a checkpoint: it is cut off"):
         load_model(path)
+
+
+def test_the_old_format_keeps_views_runs_no_code_and_notices_a_cut(path, tmp_path):
+    def save(content):
+        torch.save(content, path, _use_new_zipfile_serialization=False)
+
+    whole = torch.arange(24.0).view(4, 6)
+    tensors = {"whole": whole, "part": whole.t()[1:, ::2], "empty": torch.ones(0).long()}
+    save({"epoch": 3, "state_dict": tensors | {"half": torch.nn.Parameter(whole.half())}})
+    content = read_torch_file(path)
+    torch.testing.assert_close(content["state_dict"], tensors | {"half": whole.half()})
+    assert content["epoch"] == 3
+
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(EOFError):
+        read_torch_file(path)
+
+    class Code:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    save({"state_dict": Code()})
+    with pytest.raises(ValueError, match="pickled code"):
+        load_model(path)
+    assert not (tmp_path / "made").exists()
