@@ -30,6 +30,7 @@ class GraphFamily:
         graph = torch.cuda.CUDAGraph()
         with _LOCK, _without_collection():
             torch.cuda.current_stream().synchronize()
+            torch.cuda.empty_cache()  # The graph's pool cannot take from the cache.
             with torch.cuda.stream(self._stream):
                 graph.capture_begin(self._pool, _MODE)
                 try:

@@ -76,9 +76,9 @@ def _read_old_format(file: IO[bytes], file_size: int) -> Any:
     unpickler, storages = _Unpickler(file), {}
     content = unpickler.load()
     for key in _Unpickler(file).load():
-        dtype = unpickler.dtypes[key]
+        dtype, start = unpickler.dtypes[key], file.tell() + _COUNT_BYTES
         size = int.from_bytes(file.read(_COUNT_BYTES), "little") * dtype.itemsize
-        if file.tell() + size > file_size:
+        if start + size > file_size:
             raise EOFError("it is cut off")
         data = bytearray(file.read(size))
         storages[key] = torch.frombuffer(data, dtype=dtype) if size else torch.empty(0, dtype=dtype)
