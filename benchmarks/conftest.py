@@ -11,6 +11,7 @@ from benchmarks import results
 from benchmarks.scoreboard import Score, Scoreboard, machine
 from benchmarks.timing import take_turns
 from benchmarks.turn import Turn
+from gcdm_fast.ops.backends.untried import allow_untried_kernels
 
 _SCOREBOARD = pytest.StashKey[Scoreboard]()
 _TURN = pytest.StashKey[Turn]()
@@ -37,6 +38,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    allow_untried_kernels()
     config.stash[_SCOREBOARD] = Scoreboard()
     config.stash[_TURN] = Turn(config.getoption("--lock"))
     # Its own table would show only how long each whole contest took.

@@ -12,6 +12,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from gcdm_fast.ops.backends.untried import allow_untried_kernels
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -43,3 +45,8 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def untried_kernels():
+    allow_untried_kernels()

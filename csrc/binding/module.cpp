@@ -62,8 +62,9 @@ class CudaKernels : public Kernels {
 #ifdef GCDM_CUDA_SIMULATOR
 class SimulatedCudaKernels : public Kernels {
  public:
-  SimulatedCudaKernels(int multiprocessors, int shared_bytes, bool has_clusters)
-      : device_{multiprocessors, shared_bytes, has_clusters} {}
+  SimulatedCudaKernels(int multiprocessors, int shared_bytes, bool has_clusters,
+                       bool allows_untried)
+      : device_{multiprocessors, shared_bytes, has_clusters, allows_untried} {}
 
  private:
   void run(AnyJob job, Shape, Arg) override { cuda::simulate(job, device_); }
@@ -96,6 +97,7 @@ PYBIND11_MODULE(_native, module) {
 
 #ifdef GCDM_CUDA_ARCHITECTURES
   module.attr("cuda_architectures") = GCDM_CUDA_ARCHITECTURES;
+  module.def("allow_untried_plans", [](bool allowed) { cuda::allows_untried_plans = allowed; });
   module.def("cuda_runtime_problem", &cuda::runtime_problem);
   py::class_<CudaKernels, Kernels>(module, "CudaKernels")
       .def(py::init<py::object>(), py::arg("current_stream"));
@@ -105,8 +107,8 @@ PYBIND11_MODULE(_native, module) {
 
 #ifdef GCDM_CUDA_SIMULATOR
   py::class_<SimulatedCudaKernels, Kernels>(module, "SimulatedCudaKernels")
-      .def(py::init<int, int, bool>(), py::arg("multiprocessors"), py::arg("shared_bytes"),
-           py::arg("has_clusters"));
+      .def(py::init<int, int, bool, bool>(), py::arg("multiprocessors"), py::arg("shared_bytes"),
+           py::arg("has_clusters"), py::arg("allows_untried") = true);
 #endif
 }
 

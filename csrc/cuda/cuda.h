@@ -1,6 +1,7 @@
 // Runs jobs on an NVIDIA GPU, or on its simulation.
 #pragma once
 
+#include <atomic>
 #include <string>
 
 #include "cuda/plan.h"
@@ -10,6 +11,8 @@ namespace gcdm::cuda {
 
 // Why the CUDA runtime that we were built with cannot run here; empty if it can.
 std::string runtime_problem();
+
+inline std::atomic<bool> allows_untried_plans = false;
 
 // Queues the job on the stream, without waiting for it.
 void launch(AnyJob job, int device, uintptr_t stream, const Allocator& allocate);

@@ -40,10 +40,10 @@ DeviceLimits limits_of(int device) {
     check(cudaDeviceGetAttribute(&value, name, device));
     return value;
   };
-  // Clusters have run only on Hopper, and need code that was compiled for it.
-  return {attribute(cudaDevAttrMultiProcessorCount),
-          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-          kHasHopperCode && attribute(cudaDevAttrComputeCapabilityMajor) == 9};
+  // Clusters need code that was compiled for Hopper.
+  return {
+      attribute(cudaDevAttrMultiProcessorCount), attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+      kHasHopperCode && attribute(cudaDevAttrComputeCapabilityMajor) == 9, allows_untried_plans};
 }
 
 std::string runtime_problem() {

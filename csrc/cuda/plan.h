@@ -24,6 +24,8 @@ struct DeviceLimits {
   int multiprocessors;
   int shared_bytes;  // per block
   bool has_clusters;
+  // Rows in registers and shared exits have never run on a GPU.
+  bool allows_untried;
 };
 
 // Returns device memory for this many floats, which stays valid for the launch.
@@ -147,7 +149,12 @@ Plan make_plan(const SomeJob& job, DeviceLimits device, const Allocator& allocat
   const Shape shape = job.shape();
   Plan plan{};
   plan.cluster = 1;
-  if (SomeJob::kRegisterBuffers) spread<SomeJob>(shape, device, plan);
+  if (SomeJob::kRegisterBuffers && device.allows_untried) {
+    spread<SomeJob>(shape, device, plan);
+  } else if (!SomeJob::kReduces) {
+    plan.quads = plan.shares = 1;
+    plan.lanes = lanes_for(shape, 1);
+  }
   if (SomeJob::kReduces) {
     if (!plan.quads || !join_blocks(shape, device, plan)) {
       plan.quads = 0, plan.shares = 1;

@@ -13,6 +13,7 @@ from torch.nn import functional
 from torchvision.models.swin_transformer import ShiftedWindowAttention
 
 import gcdm_fast as gf
+from gcdm_fast.ops.backends.untried import allow_untried_kernels
 from tests.inference.custom_models import LAYERS, conv, one_stage, with_layer
 from tests.inference.helpers import (
     CONVOLUTIONAL,
@@ -96,6 +97,13 @@ GPU_LAYERS = LAYERS | {
 @pytest.mark.parametrize("layer", GPU_LAYERS)
 def test_layers(layer):
     assert_same_logits(with_layer(layer, GPU_LAYERS), batch=2)
+
+
+def test_layers_that_have_never_run_on_a_gpu_are_off_by_default():
+    allow_untried_kernels(False)
+    assert_same_logits(small_model("ranet", image_size=8), batch=1)
+    with pytest.raises(ValueError, match="conv2d has never run on a GPU"):
+        exact_runtime(with_layer("depthwise"))
 
 
 def test_attention_in_shifted_windows():

@@ -10,6 +10,7 @@ import torch
 from gcdm_fast.ops import backends
 from gcdm_fast.ops.backends import _native
 from gcdm_fast.ops.backends.loading import Loaded
+from gcdm_fast.ops.backends.untried import allow_untried_kernels
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -18,6 +19,7 @@ HOST_KERNELS = {
     # A large device gives a sample many lanes; a small one gives few, and needs the workspace.
     "simulated-large-gpu": _native.SimulatedCudaKernels(132, 227 * 1024, has_clusters=True),
     "simulated-small-gpu": _native.SimulatedCudaKernels(1, 12 * 1024, has_clusters=False),
+    "simulated-gpu-tried-plans": _native.SimulatedCudaKernels(132, 227 * 1024, False, False),
 }
 
 
@@ -61,6 +63,9 @@ def make_backend(label, monkeypatch):
     if label in HOST_KERNELS:
         monkeypatch.setitem(backends._loaded, "cpu", Loaded(HOST_KERNELS[label], label, ("cpu",)))
         return Backend(label, "cpu", "cpu")
+    if label == "cuda-tried-plans":
+        allow_untried_kernels(False)
+        label = "cuda"
     if label == "cuda" and not HAS_GPU:
         pytest.skip("needs a GPU")
     if label == "triton" and find_spec("triton") is None:
@@ -70,7 +75,7 @@ def make_backend(label, monkeypatch):
     return Backend(label, label, "cuda" if HAS_GPU and label in ("cuda", "triton") else "cpu")
 
 
-@pytest.fixture(params=["reference", *HOST_KERNELS, "cuda", "triton"])
+@pytest.fixture(params=["reference", *HOST_KERNELS, "cuda", "cuda-tried-plans", "triton"])
 def backend(request, monkeypatch):
     return make_backend(request.param, monkeypatch)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gcdm_fast.ops.backends import tensor_core_problem
+from gcdm_fast.ops.backends.untried import allows_untried_kernels
 
 # Channels that our GPU kernels move as one.
 GROUP = 8
@@ -17,7 +18,7 @@ GROUP = 8
 
 def takes_gpu_kernels(values: Tensor) -> bool:
     suits = values.is_cuda and values.dtype == torch.bfloat16
-    return suits and not tensor_core_problem(values.device)
+    return suits and allows_untried_kernels() and not tensor_core_problem(values.device)
 
 
 def new_values(like: Tensor, shape: Sequence[int], cleared: bool = False) -> Tensor:

@@ -8,12 +8,13 @@ from torch import Tensor
 from gcdm_fast.graph import nodes
 from gcdm_fast.graph.buffers import copy_shared_parts, lay_out
 from gcdm_fast.graph.folding import as_feature_maps, fold
-from gcdm_fast.graph.nodes import Graph, Node
+from gcdm_fast.graph.nodes import Activation, Graph, Node, UnsupportedModelError
 from gcdm_fast.graph.schedule import in_waves, schedule
 from gcdm_fast.graph.tokens import find_attention_and_gathers
 from gcdm_fast.inference.runtimes.gpu.packing import VECTOR_BYTES, Packer
 from gcdm_fast.inference.runtimes.gpu.padding import pad_channels, with_pixels_paired
 from gcdm_fast.inference.runtimes.gpu.steps import Step
+from gcdm_fast.ops.backends.untried import allows_untried_kernels
 
 _LINE = 64  # elements
 _FREE = nodes.Input, nodes.Concatenation, nodes.Slice
@@ -60,6 +61,10 @@ class Program:
         def add(wave: list[Node]) -> range:
             first = len(self.steps)
             for node in wave:
+                if not (allows_untried_kernels() or _has_run(node)):
+                    raise UnsupportedModelError(
+                        f"our kernel for {node.called} has never run on a GPU"
+                    )
                 if not isinstance(node, _FREE):
                     self.steps += packer.steps(node, node in graph.outputs)
             return range(first, len(self.steps))
@@ -68,3 +73,15 @@ class Program:
         table = torch.tensor(self.steps, dtype=torch.int32, device=device)
         pools = packer.weights, packer.constants, packer.sources
         self.tables = Tables(table, *(pool.joined() for pool in pools))
+
+
+def _has_run(node: Node) -> bool:
+    if getattr(node, "activation", Activation.IDENTITY) > Activation.RELU:
+        return False
+    if isinstance(node, nodes.Convolution):
+        return node.groups == 1
+    if isinstance(node, nodes.Pointwise):  # as a copy
+        return node.scale is None and node.shift is None and len(node.inputs) == 1
+    if isinstance(node, nodes.LayerNorm):
+        return node.pixels == 1
+    return isinstance(node, (*_FREE, nodes.MaxPool, nodes.Resize, nodes.GlobalAverage))

@@ -11,6 +11,7 @@ from triton import cdiv, next_power_of_2
 from gcdm_fast.graph.nodes import Activation
 from gcdm_fast.inference.runtimes.gpu import steps
 from gcdm_fast.inference.runtimes.gpu.steps import Step
+from gcdm_fast.ops.backends.untried import allows_untried_kernels
 
 _PRODUCTS = steps.CONVOLUTION.value, steps.LINEAR.value
 _MOST_TAPS_TOGETHER = 9
@@ -111,6 +112,7 @@ def _product_tile(group: Sequence[Step], target: Target) -> Tile:
     fits = [
         t for t in PRODUCT_TILES[2:] if width > t.columns / 2 and tiles(t) >= target.multiprocessors
     ]
+    fits = [tile for tile in fits if tile != PRODUCT_TILES[-1] or allows_untried_kernels()]
     return fits[-1] if fits else PRODUCT_TILES[1]
 
 

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
+from gcdm_fast.ops.backends.untried import allows_untried_kernels
+
 
 @triton.jit
 def await_inputs(OVERLAPS: tl.constexpr) -> None:
@@ -16,9 +18,13 @@ def await_inputs(OVERLAPS: tl.constexpr) -> None:
         cuda.gdc_launch_dependents()
 
 
-@cache
 def overlapping(device: torch.device) -> dict[str, bool]:
-    """The options of a launch whose kernel calls `await_inputs`. It has run only on Hopper."""
-    if device.type == "cpu" or torch.cuda.get_device_capability(device) != (9, 0):
-        return {"OVERLAPS": False}
-    return {"OVERLAPS": True, "launch_pdl": True}
+    """The options of a launch whose kernel calls `await_inputs`."""
+    if allows_untried_kernels() and _is_hopper(device):
+        return {"OVERLAPS": True, "launch_pdl": True}
+    return {"OVERLAPS": False}
+
+
+@cache
+def _is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
