@@ -57,7 +57,7 @@ def test_none_leaving(request, measure, record, peer_folder, name):
     for batch, seconds in times.items():
         for precision, engine in engines.items():
             rates = {who: batch / t for (kind, who), t in seconds.items() if kind == precision}
-            detail = ", ".join(f"{who} {rate:.0f}" for who, rate in rates.items())
+            figures = rates | {"runtime": engine.runtime}
             ratio = rates.pop("ours") / max(rates.values())
             table, case = f"None leaving, {precision}", f"{short_name}, batch {batch}"
-            record(table, case, ratio, at_least=0.95, detail=f"{detail}; on {engine.runtime}")
+            record(table, case, ratio, at_least=0.95, figures=figures)

@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 
 import gcdm_fast as gf
+from benchmarks.backbones import EXITS, backbone, with_exits
 from benchmarks.model_peers import onnx_program
 from benchmarks.scoreboard import duration
 from gcdm_fast.data import ImageLoader, open_test_set
@@ -117,3 +118,24 @@ def test_commands_without_a_peer(race, record, tmp_path):
     )()
     for name, seconds in race(calls, rounds=3, warm_up=False).items():
         record(f"Commands without a peer, {preset}, {pictures[0]:,} files", name, seconds, " s")
+
+
+@pytest.mark.parametrize(
+    "name", ["msdnet_cifar_tiny", "torchvision/resnet18", "timm/deit_tiny_patch16_224"]
+)
+@pytest.mark.filterwarnings("ignore:.*check that the labels")
+def test_start_up_with_a_stored_policy(measure, record, tmp_path, name):
+    """Opening both files, making the engine and classifying an image, the second time."""
+    model = with_exits(name, backbone(name)) if name in EXITS else gf.create_model(name).eval()
+    labelled = [(torch.randn(16, *model.input_shape), torch.zeros(16, dtype=torch.int64))]
+    files = tmp_path / "model.safetensors", tmp_path / "policy.json"
+    gf.save_model(model, files[0])
+    gf.save_policy(gf.calibrate(model, labelled, budget=0.6, precision="int8"), files[1])
+    program = (
+        "import sys, time, torch; start = time.perf_counter(); import gcdm_fast as gf; "
+        "model = gf.load_model(sys.argv[1]); "
+        "gf.EarlyExit(model, gf.load_policy(sys.argv[2]))(torch.zeros(1, *model.input_shape)); "
+        "print(time.perf_counter() - start)"
+    )
+    seconds = measure(lambda: [float(python("-c", program, *files)().stdout) for _ in range(4)])
+    record("Start-up after import torch", name, float(np.median(seconds[1:])), " s", at_most=1)
