@@ -24,6 +24,7 @@ def pytest_addoption(parser):
     group.addoption("--commit", help="to note in the results, where git cannot tell it")
     group.addoption("--shard", default="0/1", help="I/N: run every Nth benchmark, from the Ith")
     group.addoption("--lock", type=Path, help="processes that share this file are timed in turn")
+    group.addoption("--patience", type=int, default=0, help="seconds to prepare before giving up")
     group.addoption("--checkpoint", type=Path, action="append", default=[], help="a trained model")
     group.addoption(
         "--peers", type=Path, help="keep the exported and quantised peers in this folder"
@@ -40,7 +41,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     allow_untried_kernels()
     config.stash[_SCOREBOARD] = Scoreboard()
-    config.stash[_TURN] = Turn(config.getoption("--lock"))
+    config.stash[_TURN] = Turn(config.getoption("--lock"), config.getoption("--patience"))
     # Its own table would show only how long each whole contest took.
     config.option.benchmark_quiet = True
     if threads := config.getoption("--threads"):

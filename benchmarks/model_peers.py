@@ -8,6 +8,7 @@ from functools import partial
 from importlib.util import find_spec
 
 import torch
+from torch._inductor import config as inductor_config
 
 from benchmarks.timing import ON_GPU, graphed
 from gcdm_fast.inference.runtimes.libraries.loading import load
@@ -37,10 +38,10 @@ def compiled(model, example, dtype=torch.float32):
     """With its weights frozen, so that BatchNorm is folded; on a GPU, in a CUDA graph."""
     torch.compiler.reset()
     network = copy.deepcopy(model).to(dtype, memory_format=torch.channels_last)
-    function = torch.compile(
-        lambda images: network(images.to(dtype)), dynamic=False, options={"freezing": True}
-    )
-    function(example)
+    function = torch.compile(lambda images: network(images.to(dtype)), dynamic=False)
+    # As an option of `compile`, it would come too late for the tracer.
+    with inductor_config.patch(freezing=True):
+        function(example)
     if not ON_GPU:
         return function
     static, logits = example.clone(), []

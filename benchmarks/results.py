@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 from dataclasses import asdict
 from pathlib import Path
@@ -14,6 +15,8 @@ FOLDER = Path(__file__).parent / "results"
 
 
 def current_commit() -> str | None:
+    if not shutil.which("git"):
+        return None
     described = subprocess.run(
         ["git", "describe", "--always", "--dirty"],
         cwd=FOLDER.parent,

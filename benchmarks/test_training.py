@@ -1,5 +1,6 @@
 """A training step with default settings, against the textbook way to train the same network."""
 
+import gc
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from multiprocessing import get_context
@@ -150,6 +151,8 @@ def compiled_step(preset, batch):
         loss().backward()
         optimizer.step()
 
+    step()
+    gc.collect()  # Compiling may leave that step's autograd graph in a cycle.
     replay = graphed(step)
     # The graph reads tensors that `step` owns.
     return lambda _=step: replay()

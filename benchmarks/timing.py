@@ -62,8 +62,12 @@ def take_turns(
 
 def graphed(call: Call, repeats: int = 1) -> Call:
     """Capture a call, `repeats` times over, in a CUDA graph, and return its replay."""
-    for _ in range(2):
-        call()
+    # Autograd remembers a stream for each weight, and a capture cannot wait for the default one.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(2):
+            call()
+    torch.cuda.synchronize()
 
     def calls():
         for _ in range(repeats):

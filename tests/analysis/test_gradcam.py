@@ -4,13 +4,14 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from captum.attr import GuidedGradCam, LayerGradCam
 from torch import nn
 
 import gcdm_fast as gf
 from gcdm_fast.analysis import explain
 from gcdm_fast.models import with_collaboration
 from tests.models.helpers import images_for, same_weights, small_model
+
+captum = pytest.importorskip("captum.attr")  # A GPU machine with no registry may lack it.
 
 
 class OneExit(nn.Module):
@@ -39,10 +40,12 @@ def test_an_exits_maps_are_captums():
     for view in shown:
         network = OneExit(model, view.exit)
         assert view.label == network(images).argmax()
-        coarse = LayerGradCam(network, network.layer).attribute(images, view.label)
+        coarse = captum.LayerGradCam(network, network.layer).attribute(images, view.label)
         cam = F.interpolate(coarse, 32, mode="bilinear")[0, 0].relu()
         torch.testing.assert_close(view.grad_cam, scaled(cam), rtol=1e-3, atol=1e-4)
-        guided = GuidedGradCam(network, network.layer).guided_backprop.attribute(images, view.label)
+        guided = captum.GuidedGradCam(network, network.layer).guided_backprop.attribute(
+            images, view.label
+        )
         expected = scaled(guided[0] * cam)
         torch.testing.assert_close(view.guided_grad_cam, expected, rtol=1e-3, atol=1e-4)
 

@@ -9,6 +9,7 @@ from torch.nn.utils import prune
 
 from gcdm_fast.training import Recipe, Trainer
 from gcdm_fast.training.objective import training_loss
+from gcdm_fast.training.snapshot import Snapshot
 from tests.inference.test_owners_code import Rescaling, Viewing, unit
 from tests.models.helpers import images_for, small_model
 from tests.training.helpers import relative_error
@@ -103,3 +104,12 @@ def test_images_get_their_gradient_and_must_be_floats():
         trainer.step(images.detach().byte(), LABELS, 0.1)
     with pytest.raises(ValueError, match="no weights to train"):
         Trainer(small_model().requires_grad_(False), RECIPE)
+
+
+def test_weights_that_move_in_memory_are_noticed():
+    model = small_model()
+    snapshot, weight = Snapshot(model), next(model.parameters())
+    weight.data.mul_(2)
+    assert snapshot.is_current()
+    weight.data = weight.data.clone()
+    assert not snapshot.is_current()

@@ -22,6 +22,8 @@ from gcdm_fast.models import MultiExitModel
 
 # Of one set of slots. Larger batches go in parts, which also keeps offsets within 32 bits.
 _MOST_ELEMENTS = 2**29
+# Each policy has its own, so a service that retunes its thresholds would collect them.
+_MOST_GRAPHS = 64
 _MOST_ROUNDING, _EXACT = 0.5, 1e-3
 
 
@@ -54,6 +56,7 @@ class GpuRuntime:
         self._launches: dict[int, Launches] = {}
         self._slots: dict[int, Slots] = {}
         self._graphs: dict[Any, tuple[torch.cuda.CUDAGraph, Any]] = {}
+        self._family: GraphFamily | None = None
         self._lock = threading.Lock()
         self._stream: torch.cuda.Stream | None = None
 
@@ -129,8 +132,10 @@ class GpuRuntime:
         slots, key = self._slots[size], (size, queue, options)
         if images.is_cuda and key not in self._graphs:
             with torch.cuda.device(images.device), torch.inference_mode(False), torch.no_grad():
+                if self._family is None or len(self._graphs) == _MOST_GRAPHS:
+                    self._family, self._graphs = GraphFamily(), {}
                 queue(slots, *options)
-                self._graphs[key] = GraphFamily().capture(partial(queue, slots, *options))
+                self._graphs[key] = self._family.capture(partial(queue, slots, *options))
         slots.admit(images)
         if not images.is_cuda:
             return slots, queue(slots, *options)
