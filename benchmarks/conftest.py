@@ -32,6 +32,7 @@ def pytest_addoption(parser):
     group.addoption(
         "--no-compile", action="store_true", help="leave torch.compile out of the CPU's model peers"
     )
+    group.addoption("--root", type=Path, help="where the named data sets are kept")
     group.addoption("--test-data", help="the test images of every --checkpoint")
     group.addoption(
         "--images", type=int, default=256, help="images for the fusion overhead; the paper: 50000"

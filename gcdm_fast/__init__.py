@@ -4,8 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gcdm_fast.acceleration import *  # noqa: F403
     from gcdm_fast.analysis import *  # noqa: F403
     from gcdm_fast.errors import *  # noqa: F403
+    from gcdm_fast.exits import *  # noqa: F403
     from gcdm_fast.inference import *  # noqa: F403
     from gcdm_fast.models import *  # noqa: F403
     from gcdm_fast.ops import *  # noqa: F403
@@ -34,13 +36,17 @@ _EXPORTS = {
     ],
     "models": [
         "MultiExitModel",
+        "as_multi_exit",
         "attach_exits",
+        "cascade",
         "count_macs",
         "create_model",
         "list_models",
         "load_model",
         "save_model",
     ],
+    "exits": ["ExitRule"],
+    "acceleration": ["Accelerated", "accelerate", "load_accelerated"],
     "training": ["Recipe", "TrainingDiverged", "TrainingResult", "train"],
     "inference": [
         "EarlyExit",

@@ -6,3 +6,8 @@ class InputError(ValueError):
 
     The message names arguments in backticks, which the command line turns into its flags.
     """
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name cannot break a line or drive the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -78,7 +78,8 @@ Program read_program(py::handle source) {
 
 py::tuple run(Network& network, py::handle images, int first_stage, int end_stage, py::handle kept,
               py::handle outgoing, const std::vector<float>& thresholds, bool softmax_score,
-              py::handle logits, const std::array<py::handle, 4>& results, int threads) {
+              const std::vector<float>& mixtures, py::handle logits,
+              const std::array<py::handle, 4>& results, int threads) {
   const Program& program = network.program();
   const auto shape = field<std::array<int64_t, 4>>(images, "shape");
   const auto strides = images.attr("stride")().cast<std::array<int64_t, 4>>();
@@ -88,6 +89,7 @@ py::tuple run(Network& network, py::handle images, int first_stage, int end_stag
       samples < 1 || samples > kMaxSamples || read.dtype_of(images) != Dtype::kFloat32 ||
       first_stage < 0 || first_stage >= end_stage || end_stage > stages ||
       std::ssize(thresholds) < end_stage - 1 || (first_stage > 0 && kept.is_none()) ||
+      (logits.is_none() && std::ssize(mixtures) < 2 * end_stage) ||
       outgoing.is_none() != !program.outgoing_size) {
     throw std::invalid_argument("a compiled network got a request that it was not made for");
   }
@@ -100,6 +102,7 @@ py::tuple run(Network& network, py::handle images, int first_stage, int end_stag
                         read.dense<float>(outgoing, samples * program.outgoing_size),
                         thresholds.data(),
                         softmax_score,
+                        mixtures.data(),
                         read.dense<float>(logits, stages * samples * program.classes),
                         read.dense<int64_t>(results[0], samples),
                         read.dense<float>(results[1], samples),

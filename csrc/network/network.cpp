@@ -173,8 +173,16 @@ class Network::Worker {
     job.logits.classes = job.logits.sample_stride = program_.classes;
     job.logits.dtype = Dtype::kFloat32;
     job.logits.exit_data[0] = reinterpret_cast<char*>(logits);
-    job.evidence = {reinterpret_cast<char*>(one.kept)};
-    if (stage_ > 0) job.initial = job.evidence;
+    const float before = request_.mixtures[2 * stage_], own = request_.mixtures[2 * stage_ + 1];
+    if (std::isnan(own)) {
+      job.evidence = {reinterpret_cast<char*>(one.kept)};
+      if (stage_ > 0) job.initial = job.evidence;
+    } else {
+      for (int k = 0; k < program_.classes; ++k) {
+        one.kept[k] = own * logits[k] + (before != 0 ? before * one.kept[k] : 0);
+      }
+      job.logits.exit_data[0] = reinterpret_cast<char*>(one.kept);
+    }
     job.label = request_.label + one.index;
     job.confidence = request_.confidence + one.index;
     job.uncertainty = request_.uncertainty + one.index;

@@ -56,6 +56,8 @@ struct Request {
   // One for each stage; NaN where none may leave.
   const float* thresholds;
   bool softmax_score;
+  // Two for each stage: the weights of the last stage's sum and of its logits, or NaN to fuse.
+  const float* mixtures;
   // Either [stages, samples, classes], with no sample leaving, or the four results [samples].
   float* logits;
   int64_t* label;

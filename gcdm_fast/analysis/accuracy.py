@@ -12,8 +12,8 @@ from gcdm_fast.analysis.chunks import Logits, Samples, Validation
 from gcdm_fast.analysis.intervals import Difference, Hits, accuracy_by_exit, differences_by_exit
 from gcdm_fast.analysis.rules import FITTERS, Rule, make_rule, outcomes_of
 from gcdm_fast.errors import InputError
+from gcdm_fast.exits.outcomes import Outcomes
 from gcdm_fast.inference.curve import Fold, halves, sweep
-from gcdm_fast.inference.outcomes import Outcomes
 from gcdm_fast.ops.decision import Score
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gcdm_fast.errors import InputError
-from gcdm_fast.inference.outcomes import checked_labels
+from gcdm_fast.inference.loaders import checked_labels
 from gcdm_fast.ops.logits import Exits, checked_exits, first_of, shape_of, stacked
 
 Logits = Tensor | Sequence[Tensor]

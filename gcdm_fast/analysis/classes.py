@@ -8,7 +8,7 @@ from torch import Tensor
 from gcdm_fast.analysis.chunks import Logits, Samples
 from gcdm_fast.analysis.intervals import CONFIDENCE, Difference, accuracy_by_exit, paired_difference
 from gcdm_fast.analysis.rules import outcomes_of
-from gcdm_fast.inference.outcomes import decide_alone
+from gcdm_fast.exits.outcomes import decide_alone
 
 
 @dataclass(frozen=True)

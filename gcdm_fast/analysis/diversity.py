@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gcdm_fast.analysis.chunks import Logits, Samples
 from gcdm_fast.analysis.rules import answers_of
-from gcdm_fast.inference.outcomes import Outcomes, decide_alone
+from gcdm_fast.exits.outcomes import Outcomes, decide_alone
 
 
 @dataclass(frozen=True)

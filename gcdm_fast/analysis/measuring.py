@@ -12,7 +12,7 @@ from gcdm_fast.analysis.sources import Sources
 from gcdm_fast.data import ImageLoader, LabelledImages
 from gcdm_fast.errors import InputError
 from gcdm_fast.inference import EarlyExit
-from gcdm_fast.inference.outcomes import Loader, labelled_logits
+from gcdm_fast.inference.loaders import Loader, labelled_logits
 from gcdm_fast.inference.runtimes import Runtimes
 from gcdm_fast.models import MultiExitModel, count_macs
 from gcdm_fast.ops.decision import Score

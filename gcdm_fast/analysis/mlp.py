@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from gcdm_fast.analysis.chunks import Samples, at_labels
-from gcdm_fast.inference.outcomes import decide_alone
+from gcdm_fast.exits.outcomes import decide_alone
 
 _HIDDEN = 16
 _STEPS = 100

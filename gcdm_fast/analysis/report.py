@@ -16,7 +16,7 @@ from gcdm_fast.analysis.sources import Sources, open_unlabelled
 from gcdm_fast.data import NAMED_DATA_SETS
 from gcdm_fast.errors import InputError
 from gcdm_fast.files import StrPath, check_writable, write_atomically
-from gcdm_fast.inference.outcomes import Loader
+from gcdm_fast.inference.loaders import Loader
 from gcdm_fast.models import MultiExitModel, load_model
 from gcdm_fast.ops.decision import SCORES, Score
 

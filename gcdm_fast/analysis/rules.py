@@ -11,8 +11,8 @@ from gcdm_fast.analysis.chunks import Logits, Samples, Validation, at_labels
 from gcdm_fast.analysis.mlp import MlpMixture
 from gcdm_fast.analysis.products import PRODUCTS, product_steps
 from gcdm_fast.errors import InputError
-from gcdm_fast.inference.outcomes import Outcomes, decide_alone
-from gcdm_fast.inference.thresholds import ALWAYS
+from gcdm_fast.exits.outcomes import Outcomes, decide_alone
+from gcdm_fast.exits.thresholds import ALWAYS
 from gcdm_fast.ops import decide
 from gcdm_fast.ops.decision import Score
 

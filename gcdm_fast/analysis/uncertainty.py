@@ -9,7 +9,7 @@ from torch import Tensor
 from gcdm_fast.analysis.chunks import Logits, Samples
 from gcdm_fast.analysis.intervals import Hits
 from gcdm_fast.analysis.metrics import Calibration, RiskCoverage, auroc, calibration, risk_coverage
-from gcdm_fast.inference.outcomes import Outcomes
+from gcdm_fast.exits.outcomes import Outcomes
 from gcdm_fast.ops import decide, fuse, reference
 
 

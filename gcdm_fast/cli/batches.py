@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import track
 
-from gcdm_fast.cli.errors import printable
+from gcdm_fast.errors import printable
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import typer
 
-from gcdm_fast.errors import InputError
+from gcdm_fast.errors import InputError, printable
 
 _ARGUMENT = re.compile(r"`(\w+)`")
 
@@ -38,11 +38,6 @@ def reporting_mistakes[**P](command: Callable[P, None]) -> Callable[P, None]:
             raise typer.Exit(1) from error
 
     return run
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that a name cannot break a line or drive the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _describe(error: Exception) -> str:

@@ -10,8 +10,8 @@ from rich.table import Table
 
 from gcdm_fast.cli import options
 from gcdm_fast.cli.batches import tracked_batches
-from gcdm_fast.cli.errors import printable
 from gcdm_fast.cli.tables import by_exit_table, figures_table
+from gcdm_fast.errors import printable
 
 if TYPE_CHECKING:
     from gcdm_fast.inference import BudgetPoint, Evaluation

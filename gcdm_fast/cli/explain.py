@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from gcdm_fast.cli import options
-from gcdm_fast.cli.errors import printable
+from gcdm_fast.errors import printable
 
 
 def explain(

@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 
 from gcdm_fast.cli import options
-from gcdm_fast.cli.errors import printable
+from gcdm_fast.errors import printable
 
 
 def export(
@@ -22,12 +22,12 @@ def export(
     std: options.Std = None,
 ) -> None:
     """Write the stages as ONNX, with the fusion in standard operators, and the policy."""
-    from gcdm_fast.inference import export_onnx, load_policy
+    from gcdm_fast.inference import export_onnx
 
     model = options.open_model(checkpoint, options.resolve_device("cpu"), classes, mean, std)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with Console(stderr=True).status("Exporting"):
-        export_onnx(model, out, load_policy(policy) if policy else None)
+        export_onnx(model, out, options.open_policy(model, policy))
     if as_json:
         typer.echo(json.dumps({"files": sorted(str(file) for file in out.iterdir())}))
     else:

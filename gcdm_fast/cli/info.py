@@ -12,8 +12,7 @@ from rich.text import Text
 
 from gcdm_fast import __version__
 from gcdm_fast.cli import options
-from gcdm_fast.cli.errors import printable
-from gcdm_fast.errors import InputError
+from gcdm_fast.errors import InputError, printable
 
 
 def info(

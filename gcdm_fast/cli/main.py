@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import typer
 
+from gcdm_fast.cli.accelerate import accelerate
 from gcdm_fast.cli.calibrate import calibrate
 from gcdm_fast.cli.demo import demo
 from gcdm_fast.cli.errors import reporting_mistakes
@@ -26,6 +27,7 @@ app = typer.Typer(
 )
 _COMMANDS: list[Callable[..., None]] = [
     demo,
+    accelerate,
     train,
     evaluate,
     calibrate,

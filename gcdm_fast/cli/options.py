@@ -10,6 +10,7 @@ from gcdm_fast.errors import InputError
 if TYPE_CHECKING:
     import torch
 
+    from gcdm_fast.exits import ExitPolicy
     from gcdm_fast.inference import EarlyExit
     from gcdm_fast.models import MultiExitModel
 
@@ -46,7 +47,8 @@ Classes = Annotated[
     typer.Option(help="A file of class names, one on each line in label order."),
 ]
 Policy = Annotated[
-    Path | None, typer.Option(help="An exit policy from `calibrate`.", show_default="no early exit")
+    Path | None,
+    typer.Option(help="An exit policy from `calibrate`.", show_default="the checkpoint's, if any"),
 ]
 Runtime = Annotated[
     str, typer.Option(help="auto, native, onnxruntime, openvino, compiled or torch.")
@@ -118,10 +120,16 @@ def open_model(
 def open_engine(
     model: "MultiExitModel", policy: Path | None, runtime: Any, precision: Any
 ) -> "EarlyExit":
-    from gcdm_fast.inference import EarlyExit, load_policy
+    from gcdm_fast.inference import EarlyExit
 
-    exit_policy = load_policy(policy) if policy else None
-    return EarlyExit(model, exit_policy, runtime=runtime, precision=precision)
+    return EarlyExit(model, open_policy(model, policy), runtime=runtime, precision=precision)
+
+
+def open_policy(model: "MultiExitModel", policy: Path | None) -> "ExitPolicy | None":
+    """That file's, or else the one that `accelerate` saved with the model."""
+    from gcdm_fast.exits.policy import load_policy, stored_policy
+
+    return load_policy(policy) if policy else stored_policy(model)
 
 
 def numbers(option: str, text: str) -> tuple[float, ...]:

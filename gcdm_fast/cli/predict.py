@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gcdm_fast.cli import options
-from gcdm_fast.cli.errors import printable
-from gcdm_fast.errors import InputError
+from gcdm_fast.errors import InputError, printable
 
 if TYPE_CHECKING:
     from gcdm_fast.inference import FilePrediction

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from gcdm_fast.cli import options
 from gcdm_fast.cli.batches import tracked
-from gcdm_fast.cli.errors import printable
+from gcdm_fast.errors import printable
 
 if TYPE_CHECKING:
     from gcdm_fast.analysis import Difference, Report

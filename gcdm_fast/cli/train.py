@@ -10,9 +10,8 @@ from rich.console import Console
 
 from gcdm_fast.cli import options
 from gcdm_fast.cli.allocator import keep_freed_memory
-from gcdm_fast.cli.errors import printable
 from gcdm_fast.cli.tables import by_exit_table
-from gcdm_fast.errors import InputError
+from gcdm_fast.errors import InputError, printable
 
 if TYPE_CHECKING:
     from gcdm_fast.training import TrainingResult

@@ -151,7 +151,7 @@ def _labelled_as(
     record = SplitRecord.stored_in(model.metadata)
     names = model.class_names
     if folder and not names:
-        names = _by_number(find_classes(folder), model.num_classes)
+        names = numbered_classes(find_classes(folder), model.num_classes)
     images = _open(data, root, folder, False, names, record.skipped_classes if record else ())
     if len(images.class_names) != model.num_classes:
         raise InputError(
@@ -162,7 +162,7 @@ def _labelled_as(
     return images
 
 
-def _by_number(folders: list[str], count: int) -> list[str] | None:
+def numbered_classes(folders: list[str], count: int) -> list[str] | None:
     """Names for all the labels, if the folders are some of them, counted from 0."""
     numbered = {int(name): name for name in folders if is_number(name)}
     if len(numbered) < len(folders) or 0 not in numbered or max(numbered) >= count:

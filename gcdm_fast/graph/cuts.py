@@ -37,7 +37,7 @@ class Split:
                 raise InputError(f"the backbone has no module {name!r}; try {', '.join(hints)}")
         self.network = network
         self._probe = probe_images(shape, 1).to(next(network.parameters(), torch.empty(0)))
-        answer, pick, linear = _run(network, self._probe)
+        answer, pick, linear = run_once(network, self._probe)
         if linear and any(f"{linear}.".startswith(f"{name}.") for name in names):
             linear = None
         opened = [*names, *([linear] if linear else [])]
@@ -151,7 +151,7 @@ class Split:
         return self._nodes.index(items[0]) if is_wrapped else place
 
 
-def _run(network: nn.Module, probe: Tensor) -> tuple[Tensor, Picker, str | None]:
+def run_once(network: nn.Module, probe: Tensor) -> tuple[Tensor, Picker, str | None]:
     """The answer, how to pick it, and the name of the linear layer that gave it, if one did."""
     last: list[Any] = [None, None, None]
 

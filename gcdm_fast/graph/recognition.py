@@ -96,8 +96,26 @@ def _convolution(
 def _linear(node: Node, x: Node, weight: Tensor, bias: Tensor | None = None) -> Node | None:
     if node.inputs != [x] or weight.ndim != 2:
         return None
+    if feature := _flattened_map(x):
+        size = pair(feature.shape[2:])
+        whole = node.as_a(Node, [feature], shape=(*node.shape, 1, 1))
+        weight = weight.unflatten(1, feature.shape[1:])
+        whole = _weighted(whole, 1, weight, bias, Window(size, size), 1)
+        flatten = nodes.Call(torch.flatten, "flatten", (nodes.Operand(0), 1), {})
+        return node.as_a(nodes.View, [whole], channel_axis=1, call=flatten)
     window = Window((math.prod(x.shape[:-1]), 1))
     return _weighted(node, len(node.shape) - 1, weight[..., None, None], bias, window, 1)
+
+
+def _flattened_map(vector: Node) -> Node | None:
+    """A linear layer on it is a convolution whose window is the whole map."""
+    source = vector
+    while type(source) is Node and source.call and source.called in RESHAPES:
+        if source.call.kwargs.get("training") or len(source.inputs) != 1:
+            return None
+        source = source.inputs[0]
+    is_whole = source.is_map and vector.shape == (1, math.prod(source.shape))
+    return source if is_whole and source.shape[0] == 1 and source.pixels > 1 else None
 
 
 def _weighted(

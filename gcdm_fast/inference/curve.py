@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from gcdm_fast.inference.outcomes import Outcomes
-from gcdm_fast.inference.thresholds import geometric
+from gcdm_fast.exits.outcomes import Outcomes
+from gcdm_fast.exits.thresholds import geometric
 
 RATIOS = tuple(step / 20 for step in range(1, 40))
 

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from gcdm_fast.exits.outcomes import Outcomes
 from gcdm_fast.inference.curve import BudgetPoint, budget_curve
-from gcdm_fast.inference.outcomes import Loader, Outcomes, labelled_logits
+from gcdm_fast.inference.loaders import Loader, labelled_logits, with_multi_exit_model
 from gcdm_fast.inference.runtimes import Runtimes
-from gcdm_fast.models import MultiExitModel, count_macs
+from gcdm_fast.models import count_macs
 from gcdm_fast.ops import fuse
 from gcdm_fast.ops.decision import Score
 
@@ -36,7 +37,7 @@ class CurveEvaluation(Evaluation):
 
 
 def evaluate(
-    model: MultiExitModel,
+    model: nn.Module,
     loader: Loader,
     *,
     curve: bool = False,
@@ -49,6 +50,7 @@ def evaluate(
     or `held_out`, the result is a `CurveEvaluation`, whose curves `budget_curve` makes with this
     `score`. They take ten bytes for each image and exit; all else runs in constant memory.
     """
+    model, loader = with_multi_exit_model(model, loader)
     runtimes = Runtimes(model)
     curve = curve or held_out is not None
     images_seen = 0

@@ -12,35 +12,36 @@ import torch
 from torch import Tensor, nn
 
 from gcdm_fast.errors import InputError
+from gcdm_fast.exits.choice import own_rule
+from gcdm_fast.exits.policy import ExitPolicy, fingerprint, rule_fields, save_policy
+from gcdm_fast.exits.rule import ExitRule
+from gcdm_fast.exits.thresholds import never
 from gcdm_fast.files import StrPath
 from gcdm_fast.inference.copies import frozen_copy
-from gcdm_fast.inference.policy import ExitPolicy, fingerprint, save_policy
 from gcdm_fast.inference.staging import Staging
-from gcdm_fast.inference.thresholds import never
 from gcdm_fast.models import MultiExitModel
-from gcdm_fast.ops import decide_step
-from gcdm_fast.ops.decision import Score
 
 OPSET = 18
 _ANSWER = ["label", "confidence", "uncertainty"]
 
 
 class _DecidingStage(nn.Module):
-    """Takes a stage's features, then the fused evidence. Gives the answer, then the next inputs."""
+    """Takes a stage's features and what its rule carries. Gives the answer and the next inputs."""
 
     def __init__(
-        self, stage: nn.Module, prologue: nn.Module | None, is_last: bool, score: Score
+        self, stage: nn.Module, prologue: nn.Module | None, index: int, exits: int, rule: ExitRule
     ) -> None:
         """Only the first stage has a `prologue`."""
         super().__init__()
-        self.stage, self.prologue, self.is_last, self.score = stage, prologue, is_last, score
+        self.stage, self.prologue, self.index, self.rule = stage, prologue, index, rule
+        self.is_last = index == exits - 1
 
     # One tuple, so that all the inputs can be declared to share a batch size.
     def forward(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         features = (self.prologue(inputs[0]),) if self.prologue else inputs[:-1]
         prior = None if self.prologue else inputs[-1]
         features, logits = self.stage(features)
-        evidence, decision = decide_step(prior, logits, self.score, backend="reference")
+        evidence, decision = self.rule.step(self.index, prior, logits, backend="reference")
         return (*decision, *(() if self.is_last else (*features, evidence)))
 
 
@@ -59,7 +60,11 @@ def export_onnx(model: MultiExitModel, folder: StrPath, policy: ExitPolicy | Non
     if staging.obstacle:
         raise InputError(f"the model cannot be exported stage by stage, since {staging.obstacle}")
     if policy is None:
-        policy = ExitPolicy(thresholds=tuple(never(model.num_exits)), model=fingerprint(model))
+        policy = ExitPolicy(
+            thresholds=tuple(never(model.num_exits)),
+            model=fingerprint(model),
+            **rule_fields(own_rule(model)),
+        )
     policy.check_model(model)
     policy.check_image_size(model.config.image_size)
 
@@ -71,7 +76,7 @@ def export_onnx(model: MultiExitModel, folder: StrPath, policy: ExitPolicy | Non
     try:
         images = torch.zeros(2, *model.input_shape, device="cpu")
         description = {
-            "stages": _write_stages(staging, images, draft, policy.score),
+            "stages": _write_stages(staging, images, draft, policy.exit_rule),
             "input_shape": model.input_shape,
             "class_names": model.class_names,
             "preprocessing": model.preprocessing and asdict(model.preprocessing),
@@ -87,12 +92,12 @@ def export_onnx(model: MultiExitModel, folder: StrPath, policy: ExitPolicy | Non
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _write_stages(staging: Staging, images: Tensor, folder: Path, score: Score) -> list[str]:
+def _write_stages(staging: Staging, images: Tensor, folder: Path, rule: ExitRule) -> list[str]:
     inputs: tuple[Tensor, ...] = (images,)
     input_names, files = ["images"], []
     for index, stage in enumerate(staging.core.stages):
         first = (staging.prologue or nn.Identity()) if index == 0 else None
-        module = _DecidingStage(stage, first, index == staging.core.num_exits - 1, score).eval()
+        module = _DecidingStage(stage, first, index, staging.core.num_exits, rule).eval()
         # Copies, since the exporter takes inputs that share memory for one.
         carried = tuple(output.clone() for output in module(inputs)[len(_ANSWER) :])
         carried_names = [f"carried_{index}_{number}" for number in range(len(carried))]

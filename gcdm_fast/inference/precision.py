@@ -9,12 +9,12 @@ from typing import Literal
 from torch import Tensor
 
 from gcdm_fast.errors import InputError
+from gcdm_fast.exits.plan import Precision, PrecisionPlan
 from gcdm_fast.graph.nodes import UnsupportedModelError
 from gcdm_fast.graph.probe import relative_error
 from gcdm_fast.inference.runtimes import Runtimes
 from gcdm_fast.inference.runtimes.captured import CapturedModel
 from gcdm_fast.inference.runtimes.cpu.network import best_kernels
-from gcdm_fast.inference.runtimes.plan import Precision, PrecisionPlan
 from gcdm_fast.inference.runtimes.trial import race
 
 Request = Literal["float32", "bfloat16", "int8", "auto"]

@@ -7,7 +7,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from gcdm_fast.inference.outcomes import Loader
+from gcdm_fast.inference.loaders import Loader, images_and_labels
 
 
 def sample_of(loader: Loader, size: int) -> tuple[list[Tensor], Loader]:
@@ -20,7 +20,7 @@ def sample_of(loader: Loader, size: int) -> tuple[list[Tensor], Loader]:
         return [], loader
     kept: list[Tensor] = []
     read, step, count = [], 1, 0
-    for images, labels in loader:
+    for images, labels in map(images_and_labels, loader):
         # Copied, because a loader may fill the same tensor again.
         kept += [images[i].clone() for i in range(-count % step, len(images), step)]
         count += len(images)

@@ -1,6 +1,7 @@
 """Multi-exit models: making, measuring, saving and loading them."""
 
 from gcdm_fast.models.attached import attach_exits
+from gcdm_fast.models.cascades import cascade
 from gcdm_fast.models.checkpoint import load_model, save_model
 from gcdm_fast.models.macs import count_macs
 from gcdm_fast.models.presets import create_model, list_models
@@ -13,6 +14,7 @@ from gcdm_fast.models.staged import (
     Stage,
     with_collaboration,
 )
+from gcdm_fast.models.wrapping import as_multi_exit
 
 __all__ = [
     "CollaborativeStage",
@@ -21,7 +23,9 @@ __all__ = [
     "ModelConfig",
     "MultiExitModel",
     "Stage",
+    "as_multi_exit",
     "attach_exits",
+    "cascade",
     "count_macs",
     "create_model",
     "list_models",

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import nn
@@ -14,15 +14,21 @@ from torch import nn
 from gcdm_fast import fields
 from gcdm_fast.data.preprocessing import Preprocessing
 from gcdm_fast.errors import InputError
-from gcdm_fast.graph.cuts import Split
+from gcdm_fast.graph.cuts import Split, run_once
+from gcdm_fast.graph.probe import probe_images
 from gcdm_fast.models import backbones
-from gcdm_fast.models.attached_layers import Body, Part, new_head
+from gcdm_fast.models.attached_layers import Body, Part, grid_head, new_head
 from gcdm_fast.models.changes import Changes, apply_changes
 from gcdm_fast.models.copying import copy_module
+from gcdm_fast.models.places import find_places
 from gcdm_fast.models.presets import neutral_preprocessing
 from gcdm_fast.models.pretrained import fixed_image_size, pretrained_preprocessing
-from gcdm_fast.models.staged import Head, ModelConfig, MultiExitModel, Stage
+from gcdm_fast.models.staged import MAX_CHANNELS, Head, ModelConfig, MultiExitModel, Stage
 from gcdm_fast.ops.logits import MAX_EXITS
+
+# A head's first layer reads at most this many values, so that it stays cheap beside a block.
+_FINEST_GRID, _MOST_CELL_VALUES = 4, 4096
+_CHOSEN_SHARES = 0.25, 0.5, 0.75
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +44,8 @@ class AttachedConfig(ModelConfig):
             It is "dropped" only in models from checkpoint format 1.
         keeps_classifier: Whether the last exit is the backbone's own classifier, frozen with it.
         channel_axes: Of the feature that each new head reads. Format 1 has None, and guesses.
+        grids, hidden: The cells a side of each early head, and their hidden units. With no
+            grids, the heads take a global average.
     """
 
     family: ClassVar[str] = "attached"
@@ -50,6 +58,8 @@ class AttachedConfig(ModelConfig):
     tail: str
     keeps_classifier: bool
     channel_axes: tuple[int, ...] | None
+    grids: tuple[int, ...] = ()
+    hidden: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -64,6 +74,18 @@ class AttachedConfig(ModelConfig):
         if self.channel_axes is not None:
             axes = fields.integers("channel_axes", self.channel_axes, 3, MAX_EXITS)
             fields.assign(self, channel_axes=axes)
+        fields.assign(self, grids=tuple(self.grids))
+        if self.grids:
+            fields.integers("grids", self.grids, _FINEST_GRID, MAX_EXITS)
+            fields.integer("hidden", self.hidden, MAX_CHANNELS)
+
+    @property
+    def exits_train_together(self) -> bool:
+        return not (self.frozen and self.grids)
+
+    @property
+    def ends_in_own_answer(self) -> bool:
+        return self.keeps_classifier
 
     @property
     def is_buildable(self) -> bool:
@@ -101,6 +123,9 @@ class AttachedConfig(ModelConfig):
 
     def new_head(self, index: int, shape: Sequence[int], rest: Part | None = None) -> Head:
         axis = self.channel_axes[index] if self.channel_axes else self._guessed_axis(shape)
+        if 0 <= index < len(self.grids) and len(shape) > 2:
+            form = self.image_size, self.grids[index], self.hidden, self.num_classes
+            return grid_head(shape, axis, *form)
         return new_head(shape, min(axis, len(shape) - 1), self.num_classes, rest)
 
     def _last_head(self, split: Split, start: int, before_classifier: int) -> Head:
@@ -131,9 +156,10 @@ class AttachedConfig(ModelConfig):
 
 def attach_exits(
     backbone: nn.Module,
-    exits: Sequence[str],
+    exits: Sequence[str] | None = None,
     num_classes: int | None = None,
     *,
+    head: Literal["average", "grid"] | None = None,
     freeze: bool = False,
     image_size: int | tuple[int, int] | None = None,
     class_names: Sequence[str] | None = None,
@@ -147,7 +173,10 @@ def attach_exits(
     make one more stage; if only the backbone's head does, that is the named exit.
 
     Args:
-        exits: Names from `backbone.named_modules()`, in the order in which they run.
+        exits: Names from `backbone.named_modules()`, in the order in which they run. By default
+            the blocks nearest to each quarter of the MACs.
+        head: "average" pools a feature globally. "grid", the default with no names, keeps where
+            things are and has a hidden layer. It is more accurate, but takes one image size.
         num_classes: By default the count of `class_names`, or else the backbone's own. With
             another count, the backbone's classifier is replaced.
         freeze: Train new layers only. The backbone's weights and BatchNorm statistics stay.
@@ -160,7 +189,9 @@ def attach_exits(
     """
     if not isinstance(backbone, nn.Module):
         raise TypeError(f"backbone must be a torch.nn.Module, got {type(backbone).__name__}")
-    exits, options = _checked_exits(exits), dict(backbone_options or {})
+    head = head or ("grid" if exits is None else "average")
+    fields.choice("head", head, ("average", "grid"))
+    exits, options = None if exits is None else _checked_exits(exits), dict(backbone_options or {})
     backbones.check_options(options)
     channels = backbones.input_channels(backbone)
     size = image_size or (preprocessing and preprocessing.image_size) or fixed_image_size(backbone)
@@ -172,6 +203,7 @@ def attach_exits(
 
     copy = copy_module(backbone)
     held_in_eval = [m for m in copy.modules() if backbone.training and not m.training]
+    exits = exits or _chosen_exits(copy.eval(), (channels, height, width))
     split = Split(copy.eval(), exits, (channels, height, width))
     if num_classes is None and class_names is not None:
         num_classes = len(class_names)
@@ -180,6 +212,10 @@ def attach_exits(
     own_shape = split.shapes[split.end]
     num_classes = own_shape[1] if num_classes is None else num_classes
     tail = "stage" if split.last_block > split.cuts[-1] else "head"
+    places = _head_places(split, tail)
+    axes = tuple(map(split.channel_axis, places))
+    widths = [split.shapes[place][axis] for place, axis in zip(places, axes, strict=True)][:-1]
+    grids = [min(max(math.isqrt(_MOST_CELL_VALUES // n), 1), _FINEST_GRID) for n in widths]
     config = AttachedConfig(
         num_classes=num_classes,
         image_size=(height, width),
@@ -193,7 +229,9 @@ def attach_exits(
         keeps_classifier=own_shape[1:] == (num_classes,)
         and not new_classes
         and getattr(backbone, "num_classes", None) != 0,
-        channel_axes=tuple(map(split.channel_axis, _head_places(split, tail))),
+        channel_axes=axes,
+        grids=tuple(grids) if head == "grid" else (),
+        hidden=0 if head != "grid" else 128 if num_classes <= 32 else 256,
     )
     model = MultiExitModel(config.stages_of(split), config)
     for module in held_in_eval:
@@ -209,6 +247,15 @@ def attach_exits(
             stacklevel=2,
         )
     return model
+
+
+def _chosen_exits(network: nn.Module, shape: tuple[int, int, int]) -> tuple[str, ...]:
+    run_once(network, probe_images(shape, 1).to(next(network.parameters())))
+    places = find_places(network, shape, MAX_EXITS)
+    if not places:
+        raise InputError("the backbone has no block that an exit could follow")
+    nearest = (min(places, key=lambda place: abs(place.share - s)) for s in _CHOSEN_SHARES)
+    return tuple(dict.fromkeys(place.name for place in nearest))
 
 
 def _head_places(split: Split, tail: str) -> list[int]:

@@ -6,7 +6,8 @@ stay readable, so module names and the defaults of configuration fields are part
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from gcdm_fast.files import StrPath
 from gcdm_fast.models.attached import AttachedConfig
 from gcdm_fast.models.authors import load_authors_model
 from gcdm_fast.models.building import build_for, check_shapes
+from gcdm_fast.models.cascades import CascadeConfig
 from gcdm_fast.models.changes import UndescribableError
 from gcdm_fast.models.migration import adopt_version_1_heads, config_from_version_1
 from gcdm_fast.models.msdnet import MSDNetConfig
@@ -31,7 +33,8 @@ from gcdm_fast.tensor_files import DamagedFileError, read_tensors, write_tensors
 
 FORMAT_VERSION = 2
 FAMILIES: dict[str, type[ModelConfig]] = {
-    config.family: config for config in (MSDNetConfig, RANetConfig, AttachedConfig, ModelConfig)
+    config.family: config
+    for config in (MSDNetConfig, RANetConfig, AttachedConfig, CascadeConfig, ModelConfig)
 }
 
 _DESCRIPTION_KEY = "gcdm_fast"
@@ -104,10 +107,23 @@ def load_model(
     return model.to(device).eval()
 
 
+def read_description(path: StrPath) -> dict[str, Any]:
+    """Of one of our checkpoints, as docs/models.md specifies it."""
+    with _naming(Path(path)):
+        weights, description = read_tensors(Path(path), _DESCRIPTION_KEY)
+        return _parse(description, weights)
+
+
 def _load_ours(path: Path, into: MultiExitModel | None) -> MultiExitModel:
-    try:
+    with _naming(path):
         weights, description = read_tensors(path, _DESCRIPTION_KEY)
         return _restore(_parse(description, weights), weights, into)
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
     except DamagedFileError as error:
         raise InputError(f"{path} is not a whole checkpoint: {error}") from error
     except InputError as error:

@@ -1,12 +1,18 @@
 """Counting multiply-accumulate operations."""
 
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gcdm_fast.graph.capture import capture
+from gcdm_fast.graph.schedule import schedule
 from gcdm_fast.models.copying import copy_module
 from gcdm_fast.models.staged import Features, MultiExitModel
+from gcdm_fast.models.wrapping import WrappedConfig
 
 
 def count_macs(model: MultiExitModel) -> list[int]:
@@ -17,16 +23,32 @@ def count_macs(model: MultiExitModel) -> list[int]:
     twin = copy_module(model, share_weights=True).eval()
     weight = next(model.parameters())
     features: Features = (weight.new_zeros(1, *model.input_shape),)
+    if isinstance(model.config, WrappedConfig):
+        return _by_need(twin, features[0])
     macs = []
     # Under these modes, torch calls no fused layer that has no formula.
-    with torch.inference_mode(False), torch.no_grad(), weight.device, _Counter() as counter:
+    with torch.inference_mode(False), torch.no_grad(), weight.device, FlopCounter() as counter:
         for stage in twin.stages:
             features, _ = stage(features)
             macs.append(counter.flops // 2)
     return macs
 
 
-class _Counter(TorchDispatchMode):
+def _by_need(model: MultiExitModel, image: Tensor) -> list[int]:
+    """Each call counts for the first exit that depends on it."""
+    totals: dict[str, int] = {}
+
+    def note(name: str, _: Tensor) -> None:
+        totals[name] = counter.flops // 2
+
+    with image.device, FlopCounter() as counter:
+        graph = capture(model, image, note).graph
+    own = dict(zip(totals, np.diff([0, *totals.values()]).tolist(), strict=True))
+    by_exit = schedule(graph._replace(outputs=graph.outputs[0].inputs))
+    return list(accumulate(sum(own.get(node.name, 0) for node in nodes) for nodes in by_exit))
+
+
+class FlopCounter(TorchDispatchMode):
     """Torch's `FlopCounterMode`, without the second that it and meta tensors spend on imports."""
 
     def __init__(self) -> None:

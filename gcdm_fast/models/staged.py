@@ -117,6 +117,15 @@ class ModelConfig:
         """Whether the fields say enough for `build`."""
         return type(self).build_stages is not ModelConfig.build_stages
 
+    @property
+    def exits_train_together(self) -> bool:
+        return True
+
+    @property
+    def ends_in_own_answer(self) -> bool:
+        """Whether the last exit is a whole network that the others only stand in for."""
+        return False
+
     def build_stages(self) -> list[Stage]:
         """Make freshly initialised stages."""
         raise InputError(

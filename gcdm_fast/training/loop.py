@@ -12,6 +12,7 @@ from gcdm_fast.errors import InputError
 from gcdm_fast.models import save_model
 from gcdm_fast.training.cluster import Cluster
 from gcdm_fast.training.display import Display
+from gcdm_fast.training.frozen import FeatureBatches
 from gcdm_fast.training.identity import RunIdentity
 from gcdm_fast.training.run_folder import Epoch, Position, RunFolder, SavedRun
 from gcdm_fast.training.scoring import Scorer
@@ -32,7 +33,7 @@ class Loop:
     """Every process runs one. Only the leader touches the folder."""
 
     trainer: Trainer
-    batches: TrainingBatches
+    batches: TrainingBatches | FeatureBatches
     validate: Scorer
     folder: RunFolder
     identity: RunIdentity

@@ -24,6 +24,7 @@ from gcdm_fast.models import MultiExitModel, list_models, load_model
 from gcdm_fast.models.attached import AttachedConfig
 from gcdm_fast.training.cluster import Cluster
 from gcdm_fast.training.display import Display
+from gcdm_fast.training.frozen import VIEWS, FeatureBatches, has_fixed_features
 from gcdm_fast.training.hardware import tuned_for_training
 from gcdm_fast.training.identity import RunIdentity
 from gcdm_fast.training.loop import Loop
@@ -152,7 +153,14 @@ def train(
         resumed = None if overwrite else cluster.from_leader(lambda: folder.resume(identity))
         batches.load()
         validate = Scorer(validation, model, cluster, workers)
-        trainer = Trainer(model.to(cluster.device).float(), recipe, distributed=cluster.size > 1)
+        repeats_views = recipe.epochs > VIEWS and not recipe.second_phase
+        trainer = Trainer(
+            model.to(cluster.device).float(),
+            recipe,
+            distributed=cluster.size > 1,
+            on_features=repeats_views and has_fixed_features(model),
+        )
+        inputs = FeatureBatches(batches, trainer.heads, lock) if trainer.heads else batches
         if overwrite:
             cluster.from_leader(folder.set_aside)
         display.say(
@@ -164,7 +172,7 @@ def train(
         )
         display.say(_choices(trainer, augmentation))
         began_as = resumed.identity if resumed else identity
-        loop = Loop(trainer, batches, validate, folder, began_as, cluster, display, deadline)
+        loop = Loop(trainer, inputs, validate, folder, began_as, cluster, display, deadline)
         position = loop.run(resumed)
         model = _best_model(trainer.kept, folder, cluster) if position.history else trainer.kept
         finished = len(position.history) == recipe.epochs
@@ -179,6 +187,7 @@ def train(
 def _choices(trainer: Trainer, augmentation: Augmentation) -> str:
     mirrored = augmentation.flip * (trainer.model.num_classes - len(augmentation.unmirrored))
     way = f"autograd, since {trainer.reason}" if trainer.reason else "our own faster pass"
+    way = f"the frozen backbone's features of {VIEWS} views" if trainer.heads else way
     return f"Mirroring {mirrored:,} of the classes. Steps use {way}"
 
 

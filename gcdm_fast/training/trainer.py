@@ -13,6 +13,7 @@ from gcdm_fast.errors import InputError
 from gcdm_fast.models import MultiExitModel
 from gcdm_fast.models.copying import copy_module
 from gcdm_fast.training.dense import DenseNetwork, GraphedStep, obstacle
+from gcdm_fast.training.frozen import Heads
 from gcdm_fast.training.hardware import feature_dtype
 from gcdm_fast.training.imta import SecondPhase, equilibrate_gradients
 from gcdm_fast.training.objective import training_loss
@@ -30,10 +31,18 @@ class Trainer:
     Attributes:
         model: The model in training. In IMTA's second phase, it is a new one.
         kept: The model to validate and save: `model`, or its running average.
+        heads: With `on_features`, steps take its `fixed_features` in place of images.
         reason: Why steps run under autograd, or None if they take our own faster pass.
     """
 
-    def __init__(self, model: MultiExitModel, recipe: Recipe, *, distributed: bool = False) -> None:
+    def __init__(
+        self,
+        model: MultiExitModel,
+        recipe: Recipe,
+        *,
+        distributed: bool = False,
+        on_features: bool = False,
+    ) -> None:
         self.recipe = recipe
         self.device = next(model.parameters()).device
         self.dtype = feature_dtype(recipe.precision, self.device)
@@ -43,6 +52,7 @@ class Trainer:
             module.training = False
         self._layout = use_fastest_layout(model)
         self._distributed = distributed
+        self.heads = Heads(model, self.dtype, self._layout) if on_features else None
         self._second_phase = SecondPhase(model, self.dtype) if recipe.second_phase else None
         self.model: MultiExitModel = self._second_phase.model if self._second_phase else model
         self.kept = copy_module(self.model) if recipe.averaging else self.model
@@ -116,6 +126,8 @@ class Trainer:
     def _make_network(self) -> nn.Module:
         if self._second_phase:
             return self._second_phase
+        if self.heads:
+            return self.heads
         if self.reason:
             return PlainNetwork(self.model, self.dtype, self._layout)
         return DenseNetwork(self.model, self.dtype, graphs=self.device.type == "cuda")

@@ -3,13 +3,14 @@ from importlib.util import find_spec
 import pytest
 import timm
 import torch
+from torch import nn
 from torchvision import models
 
 import gcdm_fast as gf
+from gcdm_fast.exits.plan import PrecisionPlan
 from gcdm_fast.inference import Outcomes, fingerprint
 from gcdm_fast.inference.runtimes.captured import CapturedModel
 from gcdm_fast.inference.runtimes.cpu.network import NativeRuntime
-from gcdm_fast.inference.runtimes.plan import PrecisionPlan
 from gcdm_fast.models import with_collaboration
 from gcdm_fast.ops.backends import _native
 from tests.models.helpers import small_model
@@ -23,6 +24,12 @@ def seeded(make):
     return lambda: (torch.manual_seed(0), make())[1]
 
 
+def _flattening():
+    features = nn.Conv2d(3, 8, 3, 2), nn.ReLU(), nn.Conv2d(8, 6, (3, 5), 3), nn.ReLU()
+    classifier = nn.Flatten(), nn.Dropout(), nn.Linear(6 * 5 * 4, 9), nn.ReLU(), nn.Linear(9, 7)
+    return nn.Sequential(*features, *classifier)
+
+
 CONVOLUTIONAL = {
     "msdnet": lambda: small_model("msdnet"),
     "ranet": lambda: small_model("ranet"),
@@ -30,6 +37,7 @@ CONVOLUTIONAL = {
     "odd ranet": lambda: small_model("ranet", image_size=(57, 45), stem="imagenet"),
     "collaborating": seeded(lambda: with_collaboration(small_model("ranet")).eval()),
     "torchvision resnet": seeded(lambda: attached(models.resnet18(), ["layer1", "layer2"])),
+    "flattening": seeded(lambda: attached(_flattening(), ["1"])),
     "timm resnet": seeded(lambda: attached(timm.create_model("resnet18"), ["layer2", "layer4"])),
 }
 
@@ -57,9 +65,10 @@ def spreading_policy(model, images, score="margin"):
 def simulate(model, images, policy):
     """The answers from a full-depth run of the model itself."""
     logits = model(images)
-    outcomes = Outcomes.from_logits(logits, torch.zeros(len(images)), policy.score)
+    decision = policy.exit_rule.decide(logits)
+    outcomes = Outcomes.from_answers(*decision[:2], torch.zeros(len(images)))
     exits = torch.from_numpy(outcomes.exits(policy.thresholds)).to(images.device)
-    fields = (field.gather(0, exits[None])[0] for field in gf.decide(logits, policy.score))
+    fields = (field.gather(0, exits[None])[0] for field in decision)
     return gf.Prediction(*fields, exits)
 
 

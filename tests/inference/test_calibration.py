@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import gcdm_fast as gf
-from gcdm_fast.inference import Outcomes, budget_curve, choose_thresholds, thresholds
-from gcdm_fast.inference.guarantee import drop_is_below
+from gcdm_fast.exits import thresholds
+from gcdm_fast.exits.guarantee import drop_is_below
+from gcdm_fast.inference import Outcomes, budget_curve, choose_thresholds
 from tests.models.helpers import images_for, small_model
 
 MACS = [20, 45, 70, 100]

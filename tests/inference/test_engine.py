@@ -117,6 +117,24 @@ def test_the_softmax_score(make_engine, case):
     assert_same_answers(make_engine(case.model, policy)(case.images), expected)
 
 
+RULES = {
+    "alone": {"rule": "alone"},
+    "fitted": {"rule": "fitted", "rule_weights": [(0.5, 0.8), (1.2, -0.3)], "alone_from": 4},
+    "fused but the last": {"alone_from": 5},
+}
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_every_runtime_follows_the_rule(make_engine, case, rule):
+    policy = replace(case.policy, **RULES[rule])
+    confidence = policy.exit_rule.decide(case.model(case.images)).confidence
+    policy = replace(policy, thresholds=confidence[:-1].quantile(0.81, dim=1).tolist())
+    engine, expected = make_engine(case.model, policy), simulate(case.model, case.images, policy)
+    assert len(expected.exit.unique()) > 2
+    assert_same_answers(engine(case.images), expected)
+    assert_same_answers([*engine.refine(case.images)][-1], expected)
+
+
 def test_a_batch_larger_than_any_graph(make_engine, case):
     result = make_engine(case.model, case.policy)(case.images.repeat(15, 1, 1, 1))
     assert_same_answers(result, (field.repeat(15) for field in case.expected))

@@ -13,6 +13,7 @@ from torch.nn import functional
 from torchvision.models.swin_transformer import ShiftedWindowAttention
 
 import gcdm_fast as gf
+from gcdm_fast.exits import ExitRule
 from gcdm_fast.ops.backends.untried import allow_untried_kernels
 from tests.inference.custom_models import LAYERS, conv, one_stage, with_layer
 from tests.inference.helpers import (
@@ -149,7 +150,7 @@ def test_early_exit_in_parts_and_after_a_nan(monkeypatch):
     images = images_for(model, 7)
     policy = spreading_policy(model, images)
     expected, runtime = simulate(model, images, policy), exact_runtime(model)
-    images, options = images.to(DEVICE), (policy.thresholds, False)
+    images, options = images.to(DEVICE), (policy.thresholds, ExitRule())
     assert runtime.run(images[:3] * math.nan, *options).confidence.isnan().all()
     assert_same_answers(runtime.run(images, *options), expected)
     first, *_, last = runtime.steps(images[:3], *options)

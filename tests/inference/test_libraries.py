@@ -12,10 +12,10 @@ from torch.nn import functional
 from torchvision import models
 
 import gcdm_fast as gf
+from gcdm_fast.exits.plan import PrecisionPlan
 from gcdm_fast.inference.runtimes import Runtimes, fastest
 from gcdm_fast.inference.runtimes.captured import CapturedModel
 from gcdm_fast.inference.runtimes.libraries.loading import LIBRARIES
-from gcdm_fast.inference.runtimes.plan import PrecisionPlan
 from tests.inference.custom_models import LAYERS, WIDTH, with_layer
 from tests.inference.helpers import (
     assert_same_answers,

@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gcdm_fast.exits import ExitRule
 from gcdm_fast.inference import Outcomes
 from gcdm_fast.ops import decide
 from tests.inference.helpers import each_instruction_set, native
@@ -39,8 +40,8 @@ def test_logits_and_early_exit(kernels, model, batch, threads, data):
     outcomes = Outcomes.from_logits(logits, torch.zeros(batch))
     thresholds = outcomes.confidence[:-1].mean(axis=1).tolist()
     with using_threads(threads):
-        answers = runtime.run(images, thresholds, False)
-        *_, last_step = runtime.steps(images, thresholds, False)
+        answers = runtime.run(images, thresholds, ExitRule())
+        *_, last_step = runtime.steps(images, thresholds, ExitRule())
     assert all(map(torch.equal, answers, last_step))
     at_exit = answers.exit, torch.arange(batch)
     assert_close(answers.uncertainty, decide(logits.double()).uncertainty[at_exit])

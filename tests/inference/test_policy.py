@@ -25,9 +25,13 @@ def test_a_version_1_policy_opens_whole_and_fits_its_model(tmp_path):
         "image_sizes": None,
         "plan": None,
         "plan_thresholds": None,
+        "rule": "fused",
+        "rule_weights": [],
+        "alone_from": None,
     }
-    saved = json.loads((tmp_path / "again.json").read_text())
-    assert saved == json.loads(VERSION_1.read_text()) | added
+    expected = json.loads(VERSION_1.read_text()) | added
+    expected["calibration"]["min_agreement"] = None
+    assert json.loads((tmp_path / "again.json").read_text()) == expected
 
 
 @given(st.lists(st.floats(allow_nan=False), max_size=5), st.sampled_from(["margin", "softmax"]))

@@ -15,13 +15,13 @@ from torch import nn
 
 import gcdm_fast as gf
 from gcdm_fast.demo import load_bundle
+from gcdm_fast.exits.plan import PrecisionPlan
 from gcdm_fast.graph.probe import relative_error
 from gcdm_fast.inference import calibration
 from gcdm_fast.inference.runtimes import Runtimes, choice
 from gcdm_fast.inference.runtimes.captured import CapturedModel
 from gcdm_fast.inference.runtimes.cpu.network import NativeRuntime
 from gcdm_fast.inference.runtimes.libraries.loading import LIBRARIES
-from gcdm_fast.inference.runtimes.plan import PrecisionPlan
 from gcdm_fast.inference.sample import sample_of
 from tests.inference.custom_models import LAYERS, conv, one_stage, with_layer
 from tests.inference.helpers import CONVOLUTIONAL, KERNELS, assert_same_answers, native, require

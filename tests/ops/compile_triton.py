@@ -22,6 +22,7 @@ from gcdm_fast.models.multiscale import unit
 from gcdm_fast.ops import backends
 from gcdm_fast.ops.backends.loading import Loaded
 from gcdm_fast.ops.backends.triton import launchers
+from gcdm_fast.ops.backends.untried import allow_untried_kernels
 from gcdm_fast.training.dense import features, steps
 from gcdm_fast.training.dense.gpu.resize import resize
 from gcdm_fast.training.dense.gradients import Gradients
@@ -88,7 +89,7 @@ def run_a_network():
         program = Program(graph, torch.float32, torch.device("cpu"), tf32=True)
         launches = plan_launches(program, 4)
         slots = Slots(program, 4, launches)
-        next(slots.stages([], softmax_score=False))
+        next(slots.stages([], gf.ExitRule()))
     form, tasks = launches[0][0]
     for tile in PRODUCT_TILES:
         slots.launch(form._replace(tile=tile), tasks, slots.running[0])
@@ -109,6 +110,7 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentGpu(TARGETS[sys.argv[1]]))
     triton.JITFunction.__getitem__ = compile_instead_of_launching
     backends._loaded["cpu"] = Loaded(launchers, "", ("cpu",))
+    allow_untried_kernels()
     call_every_op((3, 1, 10), torch.float16, kind="mse", exit_weights=[1, 2, 3], reduction="none")
     call_every_op((8, 64, 1000), torch.bfloat16)
     call_every_op((2, 3, 21843), torch.float32)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gcdm_fast import fields
+from gcdm_fast.exits.plan import PrecisionPlan, RuntimeName, StageChoice
 from gcdm_fast.graph.nodes import UnsupportedModelError
 from gcdm_fast.inference.copies import frozen_copy
 from gcdm_fast.inference.runtimes.captured import CapturedModel
@@ -17,7 +18,6 @@ from gcdm_fast.inference.runtimes.cpu.network import best_kernels
 from gcdm_fast.inference.runtimes.eager import TorchRuntime, WholeModelRuntime, plain_inference
 from gcdm_fast.inference.runtimes.fastest import Choice, Contest
 from gcdm_fast.inference.runtimes.interface import Runtime
-from gcdm_fast.inference.runtimes.plan import PrecisionPlan, RuntimeName, StageChoice
 from gcdm_fast.inference.staging import Staging
 from gcdm_fast.models import MultiExitModel
 from gcdm_fast.models.copying import has_forward_hook

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from gcdm_fast.errors import InputError
+from gcdm_fast.exits.rule import ExitRule
 from gcdm_fast.inference.copies import inference_copy
 from gcdm_fast.inference.runtimes.cuda_graphs import GraphedStages
 from gcdm_fast.inference.runtimes.interface import AlwaysProfiled, Prediction, Profile, StageCall
 from gcdm_fast.models import MultiExitModel
 from gcdm_fast.models.copying import copy_module, has_forward_hook
 from gcdm_fast.models.staged import Features
-from gcdm_fast.ops import decide_step
 from gcdm_fast.ops.logits import checked_exits, stacked
 
 
@@ -44,27 +44,27 @@ class TorchRuntime(AlwaysProfiled):
         return (images.detach().to(self._dtype),)
 
     def _run(
-        self, images: Tensor, thresholds: Sequence[float], softmax_score: bool
+        self, images: Tensor, thresholds: Sequence[float], rule: ExitRule
     ) -> tuple[Prediction, Profile]:
         profile = Profile([0] * len(self._stages))
         borrowed = self.graphs.borrow(images.device) if self.graphs else nullcontext(self._stages)
         with borrowed as stages:
-            steps = self._steps(stages, images, thresholds, softmax_score, profile)
+            steps = self._steps(stages, images, thresholds, rule, profile)
             return deque(steps, maxlen=1)[0], profile
 
     def steps(
-        self, images: Tensor, thresholds: Sequence[float], softmax_score: bool
+        self, images: Tensor, thresholds: Sequence[float], rule: ExitRule
     ) -> Iterator[Prediction]:
         # Without graphs, whose memory could not be held for as long as the caller pauses.
         profile = Profile([0] * len(self._stages))
-        return self._steps(self._stages, images, thresholds, softmax_score, profile)
+        return self._steps(self._stages, images, thresholds, rule, profile)
 
     def _steps(
         self,
         stages: Sequence[StageCall],
         images: Tensor,
         thresholds: Sequence[float],
-        softmax_score: bool,
+        rule: ExitRule,
         profile: Profile,
     ) -> Iterator[Prediction]:
         result = Prediction.empty(images)
@@ -76,15 +76,12 @@ class TorchRuntime(AlwaysProfiled):
                 features, logits = stage(features)
                 profile.images_by_stage[index] += len(running)
                 start = time.perf_counter()
-                fused, decision = decide_step(
-                    fused, logits, "softmax" if softmax_score else "margin"
-                )
+                fused, decision = rule.step(index, fused, logits)
                 for field, values in zip(result, decision, strict=False):
                     field.index_copy_(0, running, values.to(field.dtype))
                 result.exit.index_fill_(0, running, index)
                 if index < len(thresholds):
-                    # Written so that a NaN goes on.
-                    stays = (~(decision.confidence >= thresholds[index])).nonzero()[:, 0]
+                    stays = (~rule.leaves(decision.confidence, thresholds[index])).nonzero()[:, 0]
                     if len(stays) < len(running):
                         running, fused = running[stays], fused[stays]
                         features = tuple(feature[stays] for feature in features)
@@ -111,8 +108,8 @@ class WholeModelRuntime(TorchRuntime):
             raise InputError(f"the model must give logits {expected}, but gave {[*logits.shape]}")
         return logits.float()
 
-    def profile(self, images: Tensor, thresholds: Sequence[float], softmax_score: bool) -> Profile:
-        seconds = super().profile(images, thresholds, softmax_score).decision_seconds
+    def profile(self, images: Tensor, thresholds: Sequence[float], rule: ExitRule) -> Profile:
+        seconds = super().profile(images, thresholds, rule).decision_seconds
         return Profile([len(images)] * len(self._stages), seconds)
 
     def _first_features(self, images: Tensor) -> Features:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gcdm_fast.exits.plan import PrecisionPlan, StageChoice
 from gcdm_fast.graph.nodes import Concatenation, Convolution, UnsupportedModelError
 from gcdm_fast.graph.probe import probe_images
 from gcdm_fast.inference.runtimes.captured import CapturedModel
@@ -15,7 +16,6 @@ from gcdm_fast.inference.runtimes.cpu.network import NativeRuntime, NativeStage,
 from gcdm_fast.inference.runtimes.interface import Runtime
 from gcdm_fast.inference.runtimes.libraries.loading import LIBRARIES
 from gcdm_fast.inference.runtimes.libraries.sessions import OnnxRuntimeStage, OpenVinoStage
-from gcdm_fast.inference.runtimes.plan import PrecisionPlan, StageChoice
 from gcdm_fast.inference.runtimes.staged import (
     StagedRuntime,
     StageGraph,

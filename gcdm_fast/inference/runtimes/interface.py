@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from gcdm_fast.exits.rule import ExitRule
 from gcdm_fast.models.staged import Features
 
 StageCall = Callable[[Features], tuple[Features, Tensor]]
@@ -50,16 +51,12 @@ class Runtime(Protocol):
     def logits(self, images: Tensor) -> Tensor:
         """`[C, B, K]` in float32, with no sample leaving."""
 
-    def run(
-        self, images: Tensor, thresholds: Sequence[float], softmax_score: bool
-    ) -> Prediction: ...
+    def run(self, images: Tensor, thresholds: Sequence[float], rule: ExitRule) -> Prediction: ...
 
-    def profile(
-        self, images: Tensor, thresholds: Sequence[float], softmax_score: bool
-    ) -> Profile: ...
+    def profile(self, images: Tensor, thresholds: Sequence[float], rule: ExitRule) -> Profile: ...
 
     def steps(
-        self, images: Tensor, thresholds: Sequence[float], softmax_score: bool
+        self, images: Tensor, thresholds: Sequence[float], rule: ExitRule
     ) -> Iterator[Prediction]:
         """The answers after each stage, until no sample is left. Each overwrites the last."""
 
@@ -69,11 +66,11 @@ class AlwaysProfiled(ABC):
 
     @abstractmethod
     def _run(
-        self, images: Tensor, thresholds: Sequence[float], softmax_score: bool
+        self, images: Tensor, thresholds: Sequence[float], rule: ExitRule
     ) -> tuple[Prediction, Profile]: ...
 
-    def run(self, images: Tensor, thresholds: Sequence[float], softmax_score: bool) -> Prediction:
-        return self._run(images, thresholds, softmax_score)[0]
+    def run(self, images: Tensor, thresholds: Sequence[float], rule: ExitRule) -> Prediction:
+        return self._run(images, thresholds, rule)[0]
 
-    def profile(self, images: Tensor, thresholds: Sequence[float], softmax_score: bool) -> Profile:
-        return self._run(images, thresholds, softmax_score)[1]
+    def profile(self, images: Tensor, thresholds: Sequence[float], rule: ExitRule) -> Profile:
+        return self._run(images, thresholds, rule)[1]

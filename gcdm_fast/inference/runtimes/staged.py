@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gcdm_fast.exits.rule import ExitRule
 from gcdm_fast.graph.nodes import Convolution, Graph, Input, Node, UnsupportedModelError
 from gcdm_fast.graph.schedule import handed_over, schedule
 from gcdm_fast.inference.runtimes.interface import AlwaysProfiled, Prediction, Profile
-from gcdm_fast.ops import decide_step
 
 Array = NDArray[np.float32]
 
@@ -108,16 +108,16 @@ class StagedRuntime(AlwaysProfiled):
         return torch.from_numpy(logits)
 
     def _run(
-        self, images: Tensor, thresholds: Sequence[float], softmax_score: bool
+        self, images: Tensor, thresholds: Sequence[float], rule: ExitRule
     ) -> tuple[Prediction, Profile]:
-        decider = _Decider(self, len(images), thresholds, softmax_score)
+        decider = _Decider(self, len(images), thresholds, rule)
         self._walk(images, len(thresholds) + 1, decider.advance)
         return decider.prediction(), decider.profile
 
     def steps(
-        self, images: Tensor, thresholds: Sequence[float], softmax_score: bool
+        self, images: Tensor, thresholds: Sequence[float], rule: ExitRule
     ) -> Iterator[Prediction]:
-        decider = _Decider(self, len(images), thresholds, softmax_score)
+        decider = _Decider(self, len(images), thresholds, rule)
         waiting = list(self._admitted(images))
         for index in range(len(thresholds) + 1):
             groups, waiting = waiting, []
@@ -164,10 +164,10 @@ def _spoilage(images: Array) -> Array:
 
 class _Decider:
     def __init__(
-        self, runtime: StagedRuntime, count: int, thresholds: Sequence[float], softmax_score: bool
+        self, runtime: StagedRuntime, count: int, thresholds: Sequence[float], rule: ExitRule
     ) -> None:
         self._runtime, self._thresholds = runtime, thresholds
-        self._score: Any = "softmax" if softmax_score else "margin"
+        self._rule = rule
         self._fields = [np.empty(count, t) for t in (np.int64, np.float32, np.float32, np.int64)]
         self.profile = Profile([0] * len(runtime._stages))
 
@@ -176,7 +176,7 @@ class _Decider:
         earlier = torch.from_numpy(group.values[_EVIDENCE]) if index else None
         logits, group = self._runtime._compute(index, group)
         start = time.perf_counter()
-        evidence, decision = decide_step(earlier, torch.from_numpy(logits), self._score)
+        evidence, decision = self._rule.step(index, earlier, torch.from_numpy(logits))
         answers: list[Any] = [*(field.numpy() for field in decision), index]
         for field, values in zip(self._fields, answers, strict=True):
             field[group.rows] = values
@@ -184,8 +184,7 @@ class _Decider:
         self.profile.images_by_stage[index] += len(group.rows)
         staying: _Group | None = None
         if index < len(self._thresholds):
-            # Written so that a NaN goes on.
-            leaves = answers[1] >= self._thresholds[index]
+            leaves = self._rule.leaves(answers[1], self._thresholds[index])
             count = np.count_nonzero(leaves)
             staying = None if count == len(leaves) else group.part(~leaves) if count else group
         self.profile.decision_seconds += time.perf_counter() - start

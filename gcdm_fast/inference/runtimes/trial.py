@@ -24,13 +24,13 @@ _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 30, 0.3
 _PAUSE = 0.003
 
 
-def race(calls: Sequence[Callable[[], object]]) -> list[float]:
+def race(calls: Sequence[Callable[[], object]], seconds: float = _SECONDS) -> list[float]:
     """Each call's least seconds. They take turns, so that a busy machine slows them all alike."""
     for call in calls:
         call()
     least, begun = [math.inf] * len(calls), time.perf_counter()
     for done in range(_MOST_ROUNDS):
-        if done >= _FEWEST_ROUNDS and time.perf_counter() - begun > _SECONDS:
+        if done >= _FEWEST_ROUNDS and time.perf_counter() - begun > seconds:
             break
         for index, call in enumerate(calls):
             if torch.get_num_threads() > 1:

@@ -1,7 +1,8 @@
 """Runs a model on the extension's CPU kernels."""
 
+import math
 from collections.abc import Iterator, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from operator import add
 from typing import Any
 
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor
 
 from gcdm_fast.devices import cpu_by_default
+from gcdm_fast.exits.plan import PrecisionPlan
+from gcdm_fast.exits.rule import ExitRule
 from gcdm_fast.graph.nodes import Graph, Input, UnsupportedModelError
 from gcdm_fast.inference.runtimes.cpu.program import compile_graph
 from gcdm_fast.inference.runtimes.interface import AlwaysProfiled, Prediction, Profile
-from gcdm_fast.inference.runtimes.plan import PrecisionPlan
 from gcdm_fast.inference.runtimes.staged import Array, StageGraph, handed_shape
 from gcdm_fast.ops.backends.loading import extension, load_cpu
 
@@ -81,7 +83,7 @@ class NativeStage(_Compiled):
         made = [np.empty((len(given), *shape), np.float32) for shape in self._shapes]
         logits, outgoing, *_ = *map(torch.from_numpy, made), None
         threads = torch.get_num_threads()
-        self._network.run(given, 0, 1, None, outgoing, [], False, logits, _NO_RESULTS, threads)
+        self._network.run(given, 0, 1, None, outgoing, [], False, [], logits, _NO_RESULTS, threads)
         return made
 
 
@@ -98,25 +100,25 @@ class NativeRuntime(_Compiled, AlwaysProfiled):
             parts.append(images.new_empty(exits, len(part), self.program.classes))
             unused = [0.0] * exits
             self._network.run(
-                part, 0, exits, None, None, unused, False, parts[-1], _NO_RESULTS, threads
+                part, 0, exits, None, None, unused, False, [], parts[-1], _NO_RESULTS, threads
             )
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
     def _run(
-        self, images: Tensor, thresholds: Sequence[float], softmax_score: bool
+        self, images: Tensor, thresholds: Sequence[float], rule: ExitRule
     ) -> tuple[Prediction, Profile]:
         result = Prediction.empty(images)
         stages = range(len(thresholds) + 1)
-        return result, self._fill(result, images, stages, None, thresholds, softmax_score)
+        return result, self._fill(result, images, stages, None, thresholds, rule)
 
     def steps(
-        self, images: Tensor, thresholds: Sequence[float], softmax_score: bool
+        self, images: Tensor, thresholds: Sequence[float], rule: ExitRule
     ) -> Iterator[Prediction]:
         result = Prediction.empty(images)
         kept = images.new_empty(len(images), self.program.kept_size)
         for stage in range(len(thresholds) + 1):
             one = range(stage, stage + 1)
-            profile = self._fill(result, images, one, kept, thresholds, softmax_score)
+            profile = self._fill(result, images, one, kept, thresholds, rule)
             if not profile.images_by_stage[stage]:
                 return
             yield result
@@ -128,23 +130,31 @@ class NativeRuntime(_Compiled, AlwaysProfiled):
         stages: range,
         kept: Tensor | None,
         thresholds: Sequence[float],
-        softmax_score: bool,
+        rule: ExitRule,
     ) -> Profile:
         threads = torch.get_num_threads()
-        size, rule = self._part_size(threads), (thresholds, softmax_score)
+        size = self._part_size(threads)
         if images.shape[0] <= size:
-            run = self._network.run
-            return Profile(
-                *run(images, stages.start, stages.stop, kept, None, *rule, None, result, threads)
-            )
+            where = stages.start, stages.stop, kept, None
+            deciding = thresholds, rule.score == "softmax", _mixtures(rule, stages.stop)
+            return Profile(*self._network.run(images, *where, *deciding, None, result, threads))
         total = Profile([0] * len(self.program.stages))
         for start in range(0, len(images), size):
             rows = slice(start, start + size)
             own_kept = None if kept is None else kept[rows]
-            part = self._fill([f[rows] for f in result], images[rows], stages, own_kept, *rule)
+            part = self._fill(
+                [f[rows] for f in result], images[rows], stages, own_kept, thresholds, rule
+            )
             total.images_by_stage = [*map(add, total.images_by_stage, part.images_by_stage)]
             total.decision_seconds += part.decision_seconds
         return total
 
     def _part_size(self, threads: int) -> int:
         return max(1, threads * _MACS_PER_CALL // self._macs)
+
+
+@lru_cache(maxsize=64)
+def _mixtures(rule: ExitRule, exits: int) -> list[float]:
+    """As `Request` in csrc/network/network.h takes them."""
+    pairs = (rule.mixture(index) or (math.nan, math.nan) for index in range(exits))
+    return [weight for pair in pairs for weight in pair]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gcdm_fast.exits.rule import ExitRule
 from gcdm_fast.graph.nodes import UnsupportedModelError
 from gcdm_fast.graph.probe import agree
 from gcdm_fast.graph_capture import GraphFamily
@@ -76,15 +77,15 @@ class GpuRuntime:
                 place.copy_(self._replay(part, Slots.logits)[1][:, : len(part)])
         return logits
 
-    def run(self, images: Tensor, thresholds: Sequence[float], softmax_score: bool) -> Prediction:
-        call = _classify, tuple(thresholds), softmax_score, False
+    def run(self, images: Tensor, thresholds: Sequence[float], rule: ExitRule) -> Prediction:
+        call = _classify, tuple(thresholds), rule, False
         # With one image, each microsecond before the replay counts.
         with self._lock:
             self._await_last_caller()
             return _joined([self._replay(part, *call)[0].answers() for part in self._parts(images)])
 
-    def profile(self, images: Tensor, thresholds: Sequence[float], softmax_score: bool) -> Profile:
-        call = _classify, tuple(thresholds), softmax_score, images.is_cuda
+    def profile(self, images: Tensor, thresholds: Sequence[float], rule: ExitRule) -> Profile:
+        call = _classify, tuple(thresholds), rule, images.is_cuda
         counts, seconds = [], 0.0
         with self._turn():
             for part in self._parts(images):
@@ -94,7 +95,7 @@ class GpuRuntime:
         return Profile([*map(sum, zip(*counts, strict=True))], seconds)
 
     def steps(
-        self, images: Tensor, thresholds: Sequence[float], softmax_score: bool
+        self, images: Tensor, thresholds: Sequence[float], rule: ExitRule
     ) -> Iterator[Prediction]:
         # In slots of its own, since the caller may pause for as long as it likes.
         parts = []
@@ -102,7 +103,7 @@ class GpuRuntime:
             for part in self._parts(images):
                 parts.append(self._new_slots(_slots_for(part)))
                 parts[-1].admit(part)
-        runs = [slots.stages(thresholds, softmax_score) for slots in parts]
+        runs = [slots.stages(thresholds, rule) for slots in parts]
         for stage in range(len(thresholds) + 1):
             with self._turn():
                 deque(map(next, runs), maxlen=0)
@@ -196,11 +197,9 @@ class _Timer:
         return float(sum(start.elapsed_time(end) for start, end in pairs) / 1000)
 
 
-def _classify(
-    slots: Slots, thresholds: Sequence[float], softmax_score: bool, timed: bool
-) -> _Timer:
+def _classify(slots: Slots, thresholds: Sequence[float], rule: ExitRule, timed: bool) -> _Timer:
     timer = _Timer(timed)
-    deque(slots.stages(thresholds, softmax_score, timer), maxlen=0)
+    deque(slots.stages(thresholds, rule, timer), maxlen=0)
     return timer
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gcdm_fast.exits.rule import ExitRule
 from gcdm_fast.inference.runtimes.gpu.kernel import steps_kernel
 from gcdm_fast.inference.runtimes.gpu.leaving import leave_kernel
 from gcdm_fast.inference.runtimes.gpu.program import Program
 from gcdm_fast.inference.runtimes.gpu.tiling import Form, Target, launches_of
 from gcdm_fast.inference.runtimes.interface import Prediction
-from gcdm_fast.ops import decide_step
 from gcdm_fast.ops.backends.triton.overlap import overlapping
 
 _FEW_SLOTS, MOST_SLOTS = 128, 2048
@@ -74,7 +74,7 @@ class Slots:
     def stages(
         self,
         thresholds: Sequence[float],
-        softmax_score: bool,
+        rule: ExitRule,
         timer: AbstractContextManager[Any] = _UNTIMED,
     ) -> Iterator[None]:
         """Queue one stage at a time, with its decision, which `timer` is entered for."""
@@ -84,9 +84,7 @@ class Slots:
             logits = self._compute(stage, running)
             with timer:
                 # Of every slot: those that have left cost less than a list of rows would.
-                fused, decision = decide_step(
-                    fused, logits, "softmax" if softmax_score else "margin"
-                )
+                fused, decision = rule.step(stage, fused, logits)
                 answers = self._answers, self._answers.view(torch.float32)[2]
                 leave_kernel[(1,)](
                     *(running, staying, *decision, *answers, threshold, stage, self.size),

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from gcdm_fast.exits.plan import PrecisionPlan
 from gcdm_fast.graph.nodes import UnsupportedModelError
 from gcdm_fast.inference.runtimes.libraries.loading import load
-from gcdm_fast.inference.runtimes.plan import PrecisionPlan
 from gcdm_fast.inference.runtimes.staged import Array, StageGraph, handed_shape
 
 _FATAL_ERRORS_ONLY = 4

@@ -1,4 +1,4 @@
-"""Two families of thresholds. In each, one number, the *effort*, trades MACs for accuracy."""
+"""Families of thresholds. In each, one number, the *effort*, trades MACs for accuracy."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from gcdm_fast.inference.outcomes import Outcomes
+from gcdm_fast.exits.outcomes import Outcomes
+from gcdm_fast.exits.rule import ExitRule
 
 # Takes the outcomes, each exit's share of the full MACs, and the effort.
 Family = Callable[[Outcomes, NDArray[np.float64], float], list[float]]
@@ -15,6 +16,7 @@ Family = Callable[[Outcomes, NDArray[np.float64], float], list[float]]
 LEAST_EFFORT, MOST_EFFORT = -20.0, 20.0
 ALWAYS = float(np.finfo(np.float32).min)
 _SEARCH_SWEEPS = 3
+_SAVINGS_POWER = 1.0
 _SMOOTHING = 0.1  # of the samples, to either side
 
 
@@ -31,7 +33,7 @@ def geometric(outcomes: Outcomes, costs: NDArray[np.float64], effort: float) -> 
     ):
         ranked = confidence[ranking[running[ranking]]]
         thresholds.append(_threshold(ranked, gone - len(outcomes) + np.count_nonzero(running)))
-        running &= ~(confidence >= thresholds[-1])
+        running &= ~ExitRule.leaves(confidence, thresholds[-1])
     return thresholds
 
 
@@ -47,7 +49,9 @@ def searched(outcomes: Outcomes, costs: NDArray[np.float64], effort: float) -> l
             arriving = ranking[exits[ranking] >= index]
             gains = np.cumsum((rewards[index] - going_on)[arriving])
             thresholds[index] = _threshold(confidence[arriving], _best_count(gains))
-            going_on = np.where(confidence >= thresholds[index], rewards[index], going_on)
+            going_on = np.where(
+                ExitRule.leaves(confidence, thresholds[index]), rewards[index], going_on
+            )
     return thresholds
 
 
@@ -56,6 +60,15 @@ def _best_count(gains: NDArray[np.float64]) -> int:
     reach = int(_SMOOTHING * len(gains))
     totals = np.cumsum(np.pad(np.concatenate([[0], gains]), (reach + 1, reach), mode="edge"))
     return int(np.argmax(totals[2 * reach + 1 :] - totals[: -2 * reach - 1]))
+
+
+def equal_risk(outcomes: Outcomes, costs: NDArray[np.float64], effort: float) -> list[float]:
+    """An image leaves where its odds of being wrong are under exp(-effort), or less if it saves
+    little there. With two numbers fitted for each exit, a few hundred images are enough."""
+    intercepts, slopes = outcomes.error_odds[:-1].T
+    savings = np.maximum(1 - costs[:-1] / costs[-1], 1e-6)
+    thresholds = (_SAVINGS_POWER * np.log(savings) - effort - intercepts) / slopes
+    return [float(threshold) for threshold in thresholds.astype(np.float32)]
 
 
 FAMILIES: dict[str, Family] = {"geometric": geometric, "search": searched}

@@ -1,20 +1,17 @@
 """How sure and how right each exit is on some images: all that thresholds are set from."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gcdm_fast.errors import InputError
-from gcdm_fast.inference.runtimes import Runtimes
+from gcdm_fast.exits.rule import ExitRule
 from gcdm_fast.ops import decide
 from gcdm_fast.ops.decision import Decision, Score
-
-Loader = Iterable[tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -57,12 +54,17 @@ class Outcomes:
         counts = (~np.isnan(self.confidence)).sum(axis=1)
         return [order[:count] for order, count in zip(orders, counts, strict=True)]
 
+    @cached_property
+    def error_odds(self) -> NDArray[np.float64]:
+        """`[C, 2]`: each exit's log odds of being wrong, as a falling line in its confidence."""
+        return np.array([*map(_falling_logistic, self.confidence, ~self.correct)])
+
     def exits(self, thresholds: Sequence[float]) -> NDArray[np.intp]:
         """Where each sample leaves: the engine's answer, simulated."""
         exits = np.zeros(len(self), dtype=np.intp)
         running = np.ones(len(self), dtype=bool)
         for confidence, threshold in zip(self.confidence[:-1], thresholds, strict=True):
-            running &= ~(confidence >= threshold)
+            running &= ~ExitRule.leaves(confidence, threshold)
             exits += running
         return exits
 
@@ -76,27 +78,16 @@ def decide_alone(logits: Tensor, score: Score = "margin") -> Decision:
     return Decision(*(field.view(logits.shape[:2]) for field in decision))
 
 
-def labelled_logits(runtimes: Runtimes, loader: Loader) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each batch's logits, and its checked labels on their device."""
-    is_empty = True
-    for images, labels in loader:
-        logits = runtimes.logits(images)
-        yield logits, checked_labels(labels, *logits.shape[1:]).to(logits.device)
-        is_empty = is_empty and not len(images)
-    if is_empty:
-        raise InputError("the loader gave no images")
-
-
-def checked_labels(labels: Tensor, batch: int, classes: int) -> Tensor:
-    if not isinstance(labels, Tensor):
-        labels = torch.as_tensor(labels, device="cpu")
-    if labels.shape != (batch,) or labels.is_floating_point():
-        raise InputError(
-            f"labels must be {batch} integers, one for each image; "
-            f"got {labels.dtype}, {list(labels.shape)}"
-        )
-    labels = labels.long()
-    outside = labels[(labels < 0) | (labels >= classes)]
-    if len(outside):
-        raise InputError(f"got the label {int(outside[0])}, but the model has {classes} classes")
-    return labels
+def _falling_logistic(confidence: NDArray[np.float32], wrong: NDArray[np.bool_]) -> Any:
+    """The intercept and the slope, by Newton's method. A prior holds them where errors are few."""
+    usable = np.isfinite(confidence)
+    unit = max(float(np.mean(confidence[usable])), 1e-12) if usable.any() else 1.0
+    inputs = np.stack([np.ones(usable.sum()), confidence[usable] / unit], 1)
+    prior, pull = np.array([0.0, -3.0]), 0.3 * np.eye(2)
+    line = prior.copy()
+    for _ in range(20):
+        chance = 0.5 + 0.5 * np.tanh(inputs @ line / 2)
+        slope = inputs.T @ (chance - wrong[usable]) + pull @ (line - prior)
+        curvature = inputs.T * (chance * (1 - chance)) @ inputs + pull
+        line -= np.clip(np.linalg.solve(curvature, slope), -1, 1)
+    return line[0], min(line[1], -0.1) / unit

@@ -13,13 +13,16 @@ import torch
 from gcdm_fast import fields
 from gcdm_fast.data.preprocessing import Preprocessing
 from gcdm_fast.errors import InputError
+from gcdm_fast.exits.plan import PrecisionPlan
+from gcdm_fast.exits.rule import ExitRule, Mixture, RuleKind
 from gcdm_fast.files import StrPath, write_atomically
-from gcdm_fast.inference.runtimes.plan import PrecisionPlan
 from gcdm_fast.models import MultiExitModel
-from gcdm_fast.ops.decision import SCORES, Score
+from gcdm_fast.ops.decision import Score
 
 FORMAT = "gcdm_fast exit policy"
 FORMAT_VERSION = 2
+# In the metadata of a checkpoint that carries its own policy.
+METADATA_KEY = "acceleration"
 _MAX_FILE_BYTES = 2**25
 
 
@@ -31,8 +34,10 @@ class Calibration:
     images: int
     budget: float | None
     max_accuracy_drop: float | None
+    min_agreement: float | None = None
     confidence: float | None
-    # Fractions, all of them. The MACs are a share of the full model's.
+    # Fractions, all of them. The MACs are a share of the full model's. With no labels, accuracy
+    # is agreement with the full model.
     macs: float
     accuracy: float
     full_accuracy: float
@@ -44,11 +49,11 @@ class Calibration:
 
 @dataclass(frozen=True, kw_only=True)
 class ExitPolicy:
-    """An image leaves at the first exit whose fused confidence reaches that exit's threshold.
+    """An image leaves at the first exit whose confidence reaches that exit's threshold.
 
     Attributes:
         thresholds: One for each exit but the last. None leaves where it is infinite.
-        score: The confidence that they apply to, as in `decide`.
+        score, rule, rule_weights, alone_from: The fields of its `ExitRule`.
         model: The `fingerprint` of the weights that they were set for.
         preprocessing: The model's when they were set, or None to accept any.
         image_sizes: The least and the greatest (height, width) that they were set on, or None.
@@ -59,6 +64,9 @@ class ExitPolicy:
 
     thresholds: tuple[float, ...]
     score: Score = "margin"
+    rule: RuleKind = "fused"
+    rule_weights: tuple[Mixture, ...] = ()
+    alone_from: int | None = None
     model: str
     preprocessing: Preprocessing | None = None
     image_sizes: tuple[tuple[int, int], tuple[int, int]] | None = None
@@ -67,8 +75,9 @@ class ExitPolicy:
     plan: PrecisionPlan | None = None
 
     def __post_init__(self) -> None:
-        fields.choice("score", self.score, SCORES)
-        fields.assign(self, thresholds=_rounded(self.thresholds))
+        fields.assign(
+            self, thresholds=_rounded(self.thresholds), rule_weights=self.exit_rule.weights
+        )
         if self.plan is not None:
             fields.assign(self, plan_thresholds=_rounded(self.plan_thresholds))
             counts = len(self.plan_thresholds or ()), len(self.plan.precisions) - 1
@@ -77,6 +86,10 @@ class ExitPolicy:
         if self.image_sizes is not None:
             least, greatest = map(fields.height_and_width, self.image_sizes)
             fields.assign(self, image_sizes=(least, greatest))
+
+    @property
+    def exit_rule(self) -> ExitRule:
+        return ExitRule(self.rule, self.score, self.rule_weights, self.alone_from)
 
     @property
     def precision(self) -> str:
@@ -121,6 +134,12 @@ class ExitPolicy:
         return _with_replaced(record, math.inf, None)
 
 
+def rule_fields(rule: ExitRule) -> dict[str, Any]:
+    """As `ExitPolicy` takes them."""
+    names = "rule", "score", "rule_weights", "alone_from"
+    return dict(zip(names, vars(rule).values(), strict=True))
+
+
 def fingerprint(model: MultiExitModel) -> str:
     """A hash of the weights, whatever their device and memory layout."""
     digest = hashlib.sha256()
@@ -142,7 +161,21 @@ def load_policy(path: StrPath) -> ExitPolicy:
         record = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not an exit policy: it is not JSON ({error})") from error
-    if not isinstance(record, dict) or record.pop("format", None) != FORMAT:
+    return policy_from_json(record, path)
+
+
+def stored_policy(model: MultiExitModel) -> ExitPolicy | None:
+    """That which `accelerate` saved with the model, unless it has been trained since."""
+    record = model.metadata.get(METADATA_KEY)
+    if not isinstance(record, dict) or record.get("policy") is None:
+        return None
+    policy = policy_from_json(record["policy"], "the checkpoint's policy")
+    return policy if policy.model == fingerprint(model) else None
+
+
+def policy_from_json(record: Any, path: StrPath) -> ExitPolicy:
+    """`path` is for errors."""
+    if not isinstance(record, dict) or (record := dict(record)).pop("format", None) != FORMAT:
         raise InputError(f"{path} is JSON, but not an exit policy")
     if (version := record.pop("format_version", None)) not in range(1, FORMAT_VERSION + 1):
         raise InputError(

@@ -11,8 +11,8 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
-from gcdm_fast.inference.outcomes import Outcomes
-from gcdm_fast.inference.thresholds import Family, geometric, never
+from gcdm_fast.exits.outcomes import Outcomes
+from gcdm_fast.exits.thresholds import Family, geometric, never
 
 _EFFORTS = np.linspace(6, -6, 161)
 _FITTING_SHARE = 0.15
@@ -20,6 +20,12 @@ _FITTING_SHARE = 0.15
 _CLEAR_LEAD = 3
 
 _Rival = tuple[float, list[float]]  # A mean cost, and the thresholds that have it.
+
+
+def fitting_and_testing(count: int) -> list[NDArray[np.intp]]:
+    """The samples that may be chosen on, and those that then test the choice."""
+    shuffled = np.random.default_rng(0).permutation(count)
+    return np.split(shuffled, [math.ceil(_FITTING_SHARE * count)])
 
 
 def within_accuracy_drop(
@@ -31,12 +37,11 @@ def within_accuracy_drop(
     baseline: NDArray[np.bool_] | None = None,
 ) -> list[float] | None:
     """The drop is from `baseline`, or else the last exit. None if not even that exit holds it."""
-    shuffled = np.random.default_rng(0).permutation(len(outcomes))
-    parts = np.split(shuffled, [math.ceil(_FITTING_SHARE * len(outcomes))])
+    parts = fitting_and_testing(len(outcomes))
     fitting, testing = (outcomes[part] for part in parts)
     before = testing.correct[-1] if baseline is None else baseline[parts[1]]
-    changes = _changes(before, testing.correct[-1])
-    if baseline is not None and not drop_is_below(drop, *changes, len(testing), confidence):
+    at_the_end = changes(before, testing.correct[-1])
+    if baseline is not None and not drop_is_below(drop, *at_the_end, len(testing), confidence):
         return None
     others = [] if family is geometric else [family(fitting, costs, e) for e in _EFFORTS]
     rivals = [(float(costs[fitting.exits(other)].mean()), other) for other in others]
@@ -47,7 +52,7 @@ def within_accuracy_drop(
         if rivals and best_cost < 1:
             thresholds = _better_at_no_more_cost(thresholds, rivals, fitting, costs)
         exits = testing.exits(thresholds)
-        lost, gained = _changes(before, testing.correct_at(exits))
+        lost, gained = changes(before, testing.correct_at(exits))
         if not drop_is_below(drop, lost, gained, len(testing), confidence):
             break
         if (cost := costs[exits].mean()) < best_cost:
@@ -61,11 +66,11 @@ def _better_at_no_more_cost(
     exits = outcomes.exits(usual)
     cost = costs[exits].mean()
     _, other = max((rival for rival in rivals if rival[0] <= cost), default=(cost, usual))
-    lost, gained = _changes(outcomes.correct_at(exits), outcomes.correct_at(outcomes.exits(other)))
+    lost, gained = changes(outcomes.correct_at(exits), outcomes.correct_at(outcomes.exits(other)))
     return other if gained - lost > _CLEAR_LEAD * math.sqrt(gained + lost) else usual
 
 
-def _changes(before: NDArray[np.bool_], after: NDArray[np.bool_]) -> tuple[int, int]:
+def changes(before: NDArray[np.bool_], after: NDArray[np.bool_]) -> tuple[int, int]:
     """How many right answers are lost, and how many gained."""
     return int(np.count_nonzero(before & ~after)), int(np.count_nonzero(after & ~before))
 
