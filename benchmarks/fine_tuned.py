@@ -67,9 +67,7 @@ def parts_of(task: Task, data: str, root: Path | None) -> Parts:
             loader = ImageLoader(images.select(rows.tolist()), preprocessing)
             yield tuple(torch.cat(part).contiguous() for part in zip(*loader, strict=True))
 
-    return Parts(
-        *tensors(training, task.training, task.held_out), *tensors(test, min(len(test), 2000))
-    )
+    return Parts(*tensors(training, task.training, task.held_out), *tensors(test, len(test)))
 
 
 def fine_tuned(task: Task, parts: Parts, path: Path) -> torch.nn.Module:

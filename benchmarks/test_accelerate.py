@@ -56,6 +56,8 @@ def test_accelerate(request, measure, record, peer_folder, name):
         ours["float32"] = accelerate(held_out=batches_of(parts.held_out), precision="float32")
 
     test, summary = batches_of(parts.test)[:-1], ours["default"].summary
+    again = top1(lambda x: ours["default"](x).label, batches_of(parts.held_out))
+    assert again == pytest.approx(100 * summary.accuracy_after, abs=0.2)
     before = top1(lambda x: network(x).argmax(-1), test)
     figures = {"before": before, "precision": summary.precision, "rule": summary.rule}
     figures["exits"] = ", ".join(summary.exits) or "none"

@@ -30,11 +30,14 @@ def check_range(model: MultiExitModel, images: Tensor, stated: Preprocessing | N
         )
 
 
-def check_answers(trial: Trial, has_promise_of_accuracy: bool) -> None:
+def check_answers(trial: Trial, relies_on_labels: bool) -> None:
     if len(np.unique(trial.own)) == 1:
         raise InputError(
             f"the network answers {trial.own[0]} for every image. Check that they are scaled as "
             "in its training, and that they are of several classes"
         )
-    if has_promise_of_accuracy and (problem := label_problem(trial.labels, trial.own)):
-        raise InputError(f"{problem}, and that the images are scaled as in its training")
+    if relies_on_labels and (problem := label_problem(trial.labels, trial.own)):
+        raise InputError(
+            f"{problem}, that its class names are too, "
+            "and that the images are scaled as in its training"
+        )

@@ -30,11 +30,13 @@ def conclude(
     notes: Sequence[str],
 ) -> Accelerated:
     chosen_on = Trial.of(ways, choosing)
-    check_answers(chosen_on, has_promise_of_accuracy=False)
+    check_answers(chosen_on, relies_on_labels=False)
     trial = chosen_on if testing is None else Trial.of(ways, testing)
     if request.needs_labels and NO_LABEL in trial.labels:
         raise InputError("`max_accuracy_drop` needs a label for every held-out image")
-    check_answers(trial, request.needs_labels)
+    # Names in another order than the network's would make every later answer wrong.
+    has_names = ways[0].runtimes.model.class_names is not None and NO_LABEL not in trial.labels
+    check_answers(trial, request.needs_labels or has_names)
     plain, hoped = Setting(0, never(len(ways[0].seconds))), None
     if request.budget is None:
         order = in_order(ways, chosen_on, request, len(trial))

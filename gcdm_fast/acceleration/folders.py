@@ -1,20 +1,18 @@
 """The images that the command is given, with their labels where those are the network's."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from PIL import Image
-
 from gcdm_fast.acceleration.opening import Opened
-from gcdm_fast.data import ClassFolders, ImageLoader, LabelledImages
-from gcdm_fast.data.folders import find_classes
-from gcdm_fast.data.images import read_image
+from gcdm_fast.acceleration.request import Request
+from gcdm_fast.data import ImageLoader, LabelledImages, SplitRecord
+from gcdm_fast.data.folders import ImageFiles
 from gcdm_fast.data.labelled import canonical
 from gcdm_fast.data.listing import find_images, warn_of_unread
+from gcdm_fast.data.places import classes_at, open_place
 from gcdm_fast.data.sources import numbered_classes, without_trained
-from gcdm_fast.data.tree import read_tree
+from gcdm_fast.data.tree import read_tree, role_of
 from gcdm_fast.errors import InputError
 from gcdm_fast.graph.cuts import run_once
 from gcdm_fast.graph.probe import probe_images
@@ -28,7 +26,7 @@ class Folders(NamedTuple):
 
 
 def open_images(
-    opened: Opened, data: Path, held_out: Path | None, needs_labels: bool, workers: int | None
+    opened: Opened, data: Path, held_out: Path | None, request: Request, workers: int | None
 ) -> Folders:
     """DATA's test split is never read, so that it can still score the result."""
     network, preprocessing, names = opened
@@ -38,17 +36,30 @@ def open_images(
         raise InputError(f"{data} has only test images; to use them, give {tree.test} as the data")
     if held_out is None and tree.training:
         held_out = tree.validation
+    knows_its_images = isinstance(network, MultiExitModel) and SplitRecord.stored_in(
+        network.metadata
+    )
+    is_promised_on_training = held_out is None and role_of(fitting.absolute()) == "training"
+    if is_promised_on_training and request.budget is None and not knows_its_images:
+        raise InputError(
+            f"{fitting} holds training images, on which a promise would mean nothing; "
+            "give images that are new to the network as `held_out`"
+        )
     names = names or _class_names(opened, fitting)
 
     def batches(folder: Path, is_tested: bool) -> Iterable[Any]:
-        present = find_classes(folder)
+        present = classes_at(folder)
         is_labelled = names is not None and present and {*present} <= {*map(canonical, names)}
-        if is_tested and needs_labels and not is_labelled:
+        if is_tested and request.needs_labels and not is_labelled:
             raise InputError(
                 f"`max_accuracy_drop` needs a folder in {folder} for each of the network's "
                 "classes, or their names in `classes`; `min_agreement` needs no labels"
             )
-        images: LabelledImages = ClassFolders(folder, names) if is_labelled else _Pictures(folder)
+        images: LabelledImages
+        if is_labelled or folder.is_file():
+            images = open_place(folder, names if is_labelled else None)
+        else:
+            images = _pictures(folder)
         if is_tested and isinstance(network, MultiExitModel):
             images = without_trained(images, network)
         loader = ImageLoader(images, preprocessing, workers=workers)
@@ -66,31 +77,19 @@ def _class_names(opened: Opened, folder: Path) -> tuple[str, ...] | None:
     else:
         probe = probe_images((preprocessing.channels, *preprocessing.image_size), 1)
         count = run_once(network, probe.to(next(network.parameters())))[0].shape[-1]
-    found = find_classes(folder)
+    found = classes_at(folder)
     names = numbered_classes(found, count) or found
     return tuple(names) if len(names) == count else None
 
 
-class _Pictures(LabelledImages):
+def _pictures(folder: Path) -> ImageFiles:
     """Every image under a folder, whatever its class."""
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__(str(folder), ["any"])
-        unread: list[str] = []
-        self._items = list(find_images(folder, unread=unread))
-        self.labels = [0] * len(self._items)
-        warn_of_unread(unread)
-        if not self._items:
-            raise InputError(f"{folder} holds no images")
-
-    def read(self, index: int) -> Image.Image:
-        return read_image(self._items[index])
-
-    def name(self, index: int) -> str:
-        return os.path.relpath(self._items[index], self.source)
-
-    def fingerprint(self, index: int) -> bytes:
-        return Path(self._items[index]).read_bytes()
+    unread: list[str] = []
+    files = [("any", path) for path in find_images(folder, unread=unread)]
+    warn_of_unread(unread)
+    if not files:
+        raise InputError(f"{folder} holds no images")
+    return ImageFiles(folder, folder, files, None)
 
 
 class _Unlabelled:

@@ -1,15 +1,15 @@
 """Sharing the caller's images out, so that none both makes a choice and tests it."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Sized
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, field
+from itertools import chain, compress
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from gcdm_fast.errors import InputError
+from gcdm_fast.inference.fitted import digests
 from gcdm_fast.inference.loaders import checked_labels, images_and_labels
 from gcdm_fast.row_cache import RowCache
 
@@ -103,9 +103,8 @@ class Dealer:
 
     choosing: Kept
     testing: Kept | None
-
-    def __post_init__(self) -> None:
-        self._seen: set[bytes] = set()
+    seen: set[bytes]
+    fitted: list[bytes] = field(default_factory=list)
 
     def deal(self, source: Source, batches: Iterable[Batch], fits: bool) -> Iterator[Batch]:
         """Keep the images to choose and to test on, and yield those to fit heads on, if any."""
@@ -115,20 +114,19 @@ class Dealer:
             limits = _MOST_CHOOSING / source.count, _MOST_TESTING / source.count
             shares = [*map(min, shares, limits)]
         for batch in batches:
-            batch, lots = self.unseen(batch)
+            batch, names = self.unseen(batch)
+            lots = torch.tensor([int.from_bytes(n[:3]) / 2**24 for n in names], device="cpu")
             self.choosing.add(batch.where(lots < shares[0]))
             if self.testing is not None:
                 self.testing.add(batch.where((lots >= shares[0]) & (lots < sum(shares))))
             if fits and (is_left := lots >= sum(shares)).any():
+                self.fitted += compress(names, is_left.tolist())
                 yield batch.where(is_left)
 
-    def unseen(self, batch: Batch) -> tuple[Batch, Tensor]:
-        """Those that come for the first time, and a lot in [0, 1) for each."""
-        is_new, lots = [], []
-        for image in batch.images.cpu().contiguous().numpy():
-            digest = hashlib.sha256(image.data).digest()[:8]
-            is_new.append(digest not in self._seen)
-            lots.append(int.from_bytes(digest[:3]) / 2**24)
-            self._seen.add(digest)
-        chosen = torch.tensor(is_new, device="cpu")
-        return batch.where(chosen), torch.tensor(lots, device="cpu")[chosen]
+    def unseen(self, batch: Batch) -> tuple[Batch, list[bytes]]:
+        """Those that come for the first time, and their digests."""
+        names, is_new = digests(batch.images), []
+        for name in names:
+            is_new.append(name not in self.seen)
+            self.seen.add(name)
+        return batch.where(torch.tensor(is_new, device="cpu")), [*compress(names, is_new)]

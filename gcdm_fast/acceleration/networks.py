@@ -6,9 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from gcdm_fast.data import Preprocessing
 from gcdm_fast.errors import InputError
 from gcdm_fast.graph.exported import as_module
 from gcdm_fast.models import MultiExitModel, attach_exits, cascade
+from gcdm_fast.models.backbones import input_channels
 from gcdm_fast.models.copying import copy_module
 from gcdm_fast.models.places import find_places
 
@@ -35,7 +37,9 @@ def with_exits(network: nn.Module, exits: Sequence[str], shape: Shape) -> MultiE
     """With no exits, the whole network is the one stage."""
     size = shape[1], shape[2]
     if not exits:
-        return cascade([(network, size)])
+        # A network with no convolution does not tell its channels.
+        stated = Preprocessing(image_size=size, mean=(0,) * shape[0], std=(1,) * shape[0])
+        return cascade([(network, size if input_channels(network) == shape[0] else stated)])
     with warnings.catch_warnings():
         # Saving says so, in the words that fit here.
         warnings.filterwarnings("ignore", "torchvision and timm cannot rebuild")

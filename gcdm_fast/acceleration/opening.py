@@ -6,20 +6,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import nn
 
-from gcdm_fast import fields
 from gcdm_fast.data import Preprocessing
 from gcdm_fast.errors import InputError
 from gcdm_fast.graph.exported import as_module
 from gcdm_fast.models import load_model
-from gcdm_fast.models.backbones import create_backbone
 from gcdm_fast.models.pretrained import pretrained_preprocessing
-from gcdm_fast.models.torch_files import read_torch_file
+from gcdm_fast.models.trained import fill, trained_backbone, weights_for
 
 _LIBRARIES = "torchvision/", "timm/", "transformers/"
-_STATE_KEYS = "state_dict", "model_state_dict", "model"
 
 
 class Opened(NamedTuple):
@@ -50,18 +46,9 @@ def _named(name: str, weights: Path | None, changes: Mapping[str, Any]) -> Opene
     if name.startswith("transformers/"):
         network, names = _of_transformers(name.removeprefix("transformers/"))
         if weights is not None:
-            _fill(network, _read_state(weights), name, weights)
+            fill(network, weights_for(network, weights, name), name, weights)
     else:
-        state = None if weights is None else _read_state(weights)
-        options = {} if state is None else {"num_classes": _class_count(state)}
-        architecture = name if state is None else name.partition(".")[0]
-        network = create_backbone(architecture, options, pretrained=state is None)
-        # A transformer is built for one size.
-        if hasattr(network, "set_input_size") and "image_size" in changes:
-            resize: Any = network.set_input_size
-            resize(img_size=fields.height_and_width(changes["image_size"]))
-        if state is not None and weights is not None:
-            _fill(network, state, name, weights)
+        network = trained_backbone(name, weights, changes.get("image_size"))
     return Opened(
         network.eval(), replace(pretrained_preprocessing(network, name), **changes), names
     )
@@ -79,49 +66,6 @@ def _of_transformers(name: str) -> tuple[nn.Module, tuple[str, ...] | None]:
     names = tuple(label for _, label in sorted(network.config.id2label.items()))
     # Such as LABEL_0, or ImageNet's two cranes.
     return network, None if names[0] == "LABEL_0" or len(set(names)) < len(names) else names
-
-
-def _read_state(path: Path) -> dict[str, Tensor]:
-    try:
-        content = load_file(path) if path.suffix == ".safetensors" else read_torch_file(path)
-    except OSError:
-        raise
-    # A foreign or damaged file raises many types.
-    except Exception as error:
-        raise InputError(
-            f"{path} holds no weights: it is cut off, in another format, or holds pickled code, "
-            "which is never run. Save the network's state_dict()"
-        ) from error
-    if isinstance(content, dict):
-        content = next(
-            (content[k] for k in _STATE_KEYS if isinstance(content.get(k), dict)), content
-        )
-    if not (isinstance(content, dict) and content and all(map(torch.is_tensor, content.values()))):
-        raise InputError(f"{path} holds no state_dict")
-    # What wrappers put before every name.
-    for prefix in ("module.", "_orig_mod.", "model."):
-        if all(str(key).startswith(prefix) for key in content):
-            content = {key.removeprefix(prefix): value for key, value in content.items()}
-    return dict(content)
-
-
-def _class_count(state: Mapping[str, Tensor]) -> int:
-    """A safetensors file sorts its names, so the classifier is found by its own."""
-    ends = ("fc", "head", "heads", "classifier")
-    layers = [
-        k
-        for k, v in state.items()
-        if k.split(".")[0] in ends and k.endswith("weight") and v.ndim > 1
-    ]
-    return len(state[max(layers)]) if layers else 1000
-
-
-def _fill(network: nn.Module, state: Mapping[str, Tensor], name: str, path: Path) -> None:
-    try:
-        network.load_state_dict(state)
-    except RuntimeError as error:
-        first = " ".join(str(error).split("\n")[1].split())[:200]
-        raise InputError(f"the weights in {path} are not those of {name}: {first}") from error
 
 
 def _exported(path: Path, changes: Mapping[str, Any]) -> Opened:

@@ -22,8 +22,10 @@ from gcdm_fast.acceleration.result import Accelerated
 from gcdm_fast.acceleration.timing import seconds_by_exit
 from gcdm_fast.data import ImageLoader, Preprocessing
 from gcdm_fast.errors import InputError
+from gcdm_fast.exits.choice import own_rule
 from gcdm_fast.exits.rule import ExitRule
 from gcdm_fast.inference.calibration import RuleRequest, unseen_in
+from gcdm_fast.inference.fitted import fitted_on, note_fitted
 from gcdm_fast.inference.precision import SAMPLE_SIZE, lower_precisions
 from gcdm_fast.inference.precision import Request as PrecisionRequest
 from gcdm_fast.inference.runtimes import Runtimes
@@ -129,6 +131,12 @@ class _Job:
             raise InputError(
                 "the network gives one number an image, and not a logit for each class"
             )
+        # The answer of such a model is that of its own rule, which another would change.
+        self._fixed_rule = None if self.plain.config.ends_in_own_answer else own_rule(self.plain)
+        if self._fixed_rule and request.rule not in ("auto", self._fixed_rule.kind):
+            raise InputError(
+                f"the model's answer is {self._fixed_rule.kind}; `calibrate` takes another `rule`"
+            )
         self._macs = count_macs(self.plain)[-1]
         self._own = Runtimes(self.plain)
         most = max(_MOST_TIMED_MACS // max(self._macs, 1), 2 * torch.get_num_threads())
@@ -138,13 +146,14 @@ class _Job:
     def ways(self, sets_aside: bool) -> list[Way]:
         """The network, and the network with exits, each at every precision to be tried."""
         testing = self._stack.enter_context(Kept()) if sets_aside else None
-        self._dealer = Dealer(self.choosing, testing)
+        self._dealer = Dealer(self.choosing, testing, fitted_on(self.plain))
         bases = [self._own]
         if (model := self._with_fitted_exits()) is not None:
             model.preprocessing, model.class_names = (
                 self.plain.preprocessing,
                 self.plain.class_names,
             )
+            note_fitted(model, self._dealer.fitted)
             bases.append(Runtimes(model))
         self._say("Trying lower precisions")
         sample = [self.choosing.spread(min(SAMPLE_SIZE, len(self.choosing)))]
@@ -154,7 +163,7 @@ class _Job:
         seconds = seconds_by_exit(rivals, self.choosing.spread(self._timed), ExitRule("alone"))
         macs = {base.model: np.divide(count_macs(base.model), self._macs) for base in bases}
         costs = seconds[len(bases) - 1] if self._request.budget is None else macs[bases[-1].model]
-        chosen = best_rule(self._logits(bases[-1]), costs, self._request)
+        chosen = self._fixed_rule or best_rule(self._logits(bases[-1]), costs, self._request)
         return [
             Way(rival, chosen if len(own) > 1 else ExitRule("alone"), own, macs[rival.model])
             for rival, own in zip(rivals, seconds, strict=True)

@@ -15,6 +15,7 @@ from gcdm_fast.data import (
     open_test_set,
     open_validation_set,
 )
+from gcdm_fast.data.folders import ImageFiles
 from gcdm_fast.data.named import NamedImages
 from gcdm_fast.data.sources import without_trained
 from gcdm_fast.data.tree import read_tree
@@ -99,11 +100,13 @@ def _validation_images(
     """The best at hand that the model was not trained on and is not scored on."""
 
     def is_test(folder: Path) -> bool:
-        return isinstance(test, ClassFolders) and test.root.samefile(folder)
+        return isinstance(test, ImageFiles) and test.place.samefile(folder)
 
     if given is not None:
-        if not Path(given).is_dir():
-            raise InputError(f"the validation images must be in a folder, but {given} is not one")
+        if not Path(given).exists():
+            raise InputError(
+                f"the validation images must be in a folder or a table, but {given} is not one"
+            )
         tree = read_tree(given, model.class_names)
         folder = tree.validation or tree.test or tree.whole or Path(given)
         if is_test(folder):
@@ -119,7 +122,7 @@ def _validation_images(
                 return images, "the split held out in training"
             except InputError as error:
                 lack = f"the recorded validation split cannot be used ({error})"
-    if isinstance(test, ClassFolders):
+    if isinstance(test, ImageFiles):
         split = read_tree(data, model.class_names).validation
         if split and not is_test(split):
             return without_trained(open_test_set(split, model), model), str(split)

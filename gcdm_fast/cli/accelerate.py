@@ -21,7 +21,8 @@ def accelerate(
         ),
     ],
     data: Annotated[
-        Path, typer.Argument(help="A folder of images, with or without class folders.")
+        Path,
+        typer.Argument(help="A folder of images, with or without class folders, or a CSV table."),
     ],
     out: Annotated[Path, typer.Option(help="The checkpoint to write, with its policy inside.")],
     weights: Annotated[
@@ -71,8 +72,8 @@ def accelerate(
         raise InputError("--mean and --std must be given together")
     check_writable(out, overwrite)
     for folder in filter(None, (data, held_out)):
-        if not folder.is_dir():
-            raise InputError(f"{folder} is not a folder")
+        if not folder.exists():
+            raise InputError(f"{folder} is not a folder or a table")
     if any(
         path and out.exists() and path.exists() and out.samefile(path)
         for path in (weights, Path(network))
@@ -81,30 +82,29 @@ def accelerate(
     from gcdm_fast.acceleration import accelerate
     from gcdm_fast.acceleration.folders import open_images
     from gcdm_fast.acceleration.opening import open_network
+    from gcdm_fast.acceleration.request import Request
     from gcdm_fast.data import read_class_names
 
+    choices: dict[str, Any] = {"confidence": confidence, "rule": rule, "precision": precision}
+    request = Request(
+        max_accuracy_drop=max_accuracy_drop, min_agreement=min_agreement, budget=budget, **choices
+    )
     changes: dict[str, Any] = {"image_size": image_size, "crop_fraction": crop_fraction}
     if mean is not None and std is not None:
         changes |= {"mean": options.numbers("--mean", mean), "std": options.numbers("--std", std)}
     opened = open_network(network, weights, {k: v for k, v in changes.items() if v is not None})
     if classes is not None:
         opened = opened._replace(class_names=read_class_names(classes))
-    images, tested, names = open_images(
-        opened, data, held_out, max_accuracy_drop is not None, workers
-    )
-    choices: dict[str, Any] = {"rule": rule, "precision": precision, "batch_size": batch_size}
+    images, tested, names = open_images(opened, data, held_out, request, workers)
     fast = accelerate(
         opened.network.to(options.resolve_device(device)),
         images,
         held_out=tested,
-        max_accuracy_drop=max_accuracy_drop,
-        min_agreement=min_agreement,
-        budget=budget,
-        confidence=confidence,
+        **asdict(request),
+        batch_size=batch_size,
         preprocessing=opened.preprocessing,
         class_names=names,
         summarise=False,
-        **choices,
     )
     fast.save(out)
     if as_json:

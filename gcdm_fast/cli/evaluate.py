@@ -1,12 +1,14 @@
 """The `evaluate` command."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
+from rich.text import Text
 
 from gcdm_fast.cli import options
 from gcdm_fast.cli.batches import tracked_batches
@@ -14,8 +16,10 @@ from gcdm_fast.cli.tables import by_exit_table, figures_table
 from gcdm_fast.errors import printable
 
 if TYPE_CHECKING:
-    from gcdm_fast.inference import BudgetPoint, Evaluation
+    from gcdm_fast.inference import BudgetPoint, ClassEvaluation, Evaluation
     from gcdm_fast.ops.decision import Score
+
+_CLASSES_SHOWN = 10
 
 
 def evaluate(
@@ -50,6 +54,7 @@ def evaluate(
     else:
         typer.echo(f"{result.images:,} images from {printable(dataset.source)}, on {target}")
         Console().print(_table(result, macs))
+        Console().print(_class_table(result, dataset.class_names))
         if isinstance(result, inference.CurveEvaluation):
             Console().print(_curve_table(result.plain_curve, result.fused_curve))
 
@@ -64,6 +69,20 @@ def _table(result: "Evaluation", macs: list[int]) -> Table:
             "Top-5 fused": result.fused_top5,
         }
     )
+
+
+def _class_table(result: "ClassEvaluation", names: Sequence[str]) -> Table:
+    mistakes = sorted(
+        (n, answer, label) for label, answer, n in result.confusion if label != answer >= 0
+    )
+    taken_for = {label: f"{names[answer]} ({count:,})" for count, answer, label in mistakes}
+    scored = sorted((r, label) for label, r in enumerate(result.recall) if r is not None)
+    table = Table("Worst classes", Column("Recall", justify="right"), "Most often taken for")
+    for recall, label in scored[:_CLASSES_SHOWN]:
+        cells = names[label], f"{recall:.2f}", taken_for.get(label, "")
+        table.add_row(*(Text(printable(cell)) for cell in cells))
+    table.caption = f"Balanced top-1: {result.balanced[-1]:.2f}"
+    return table
 
 
 def _curve_table(plain: "list[BudgetPoint]", fused: "list[BudgetPoint]") -> Table:

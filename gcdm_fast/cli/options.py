@@ -20,8 +20,8 @@ Checkpoint = Annotated[
 Data = Annotated[
     str,
     typer.Argument(
-        help="cifar10, cifar100, fashion-mnist, or a folder of class folders, which may be split "
-        "into train and test or val."
+        help="cifar10, cifar100, fashion-mnist, a CSV table of files and labels, or a folder of "
+        "class folders, which may be split into train and test or val."
     ),
 ]
 Root = Annotated[

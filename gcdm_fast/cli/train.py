@@ -39,10 +39,20 @@ def train(
         int | None, typer.Option(help="The side to resize images to.", show_default="the model's")
     ] = None,
     exits: Annotated[
-        str | None, typer.Option(help="A backbone's modules to exit after: layer2,layer3,layer4.")
+        str | None,
+        typer.Option(
+            help="A backbone's modules to exit after: layer2,layer3,layer4.",
+            show_default="one near each quarter",
+        ),
     ] = None,
     freeze: Annotated[
         bool, typer.Option("--freeze", help="Train a backbone's exits only.")
+    ] = False,
+    weights: Annotated[
+        Path | None, typer.Option(help="A backbone's weights.", show_default="its published ones")
+    ] = None,
+    new_classes: Annotated[
+        bool, typer.Option("--new-classes", help="Give a trained model the data's classes.")
     ] = False,
     recipe: Annotated[
         str, _in_recipe("default or paper. The options below change it.")
@@ -109,6 +119,8 @@ def train(
         image_size=image_size,
         exits=None if exits is None else [name.strip() for name in exits.split(",")],
         freeze=freeze,
+        weights=weights,
+        new_classes=new_classes,
         device=options.resolve_device(device),
         workers=workers,
         max_minutes=max_minutes,

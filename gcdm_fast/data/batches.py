@@ -14,6 +14,8 @@ from gcdm_fast.data.preprocessing import Preprocessing
 from gcdm_fast.errors import InputError
 
 _MIRRORS, _ORDER, _AUGMENTATION = range(3)  # Independent streams of one seed.
+# The largest class over the smallest. ImageNet's 1.8 is usually left as it is.
+_UNEVEN = 2
 
 
 class TrainingBatches:
@@ -21,6 +23,10 @@ class TrainingBatches:
 
     All batches have the same size, so that none is a single image, which BatchNorm cannot take;
     the few images left over are different ones in each epoch.
+
+    Args:
+        balance: If the classes are uneven, draw each equally often.
+        least_images: An epoch goes through fewer images several times, to show this many.
 
     Attributes:
         batch_size: Over all processes. It shrinks to the data, and to a multiple of the processes.
@@ -33,6 +39,8 @@ class TrainingBatches:
         augmentation: Augmentation,
         batch_size: int,
         *,
+        balance: bool = False,
+        least_images: int = 0,
         seed: int = 0,
         share: tuple[int, int] = (0, 1),
         device: torch.device | str = "cpu",
@@ -44,6 +52,9 @@ class TrainingBatches:
         self.rank, self.processes = share
         self.workers = default_workers() if workers is None else workers
         self.labels = np.array(images.labels, dtype=np.int64)
+        self.epoch_images = max(len(images), least_images)
+        sizes = np.unique(self.labels, return_counts=True)[1]
+        self.is_balancing = balance and bool(sizes.max() > _UNEVEN * sizes.min())
         self.batch_size = min(batch_size, len(images)) // self.processes * self.processes
         if self.batch_size < 2 * self.processes:
             raise InputError(
@@ -54,7 +65,7 @@ class TrainingBatches:
             raise InputError(f"shift must be below the image size {size}, got {augmentation.shift}")
 
     def __len__(self) -> int:
-        return len(self.labels) // self.batch_size
+        return self.epoch_images // self.batch_size
 
     def load(self) -> None:
         """Decode the images now if they are small, and are not cropped from their sources."""
@@ -64,7 +75,7 @@ class TrainingBatches:
     def epoch(self, epoch: int, first_step: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield (images, labels) as `ImageLoader` does."""
         count, device = len(self.labels), self.loader.device
-        order = np.random.default_rng([self.seed, _ORDER, epoch]).permutation(count)
+        order = self._order(np.random.default_rng([self.seed, _ORDER, epoch]))
         # Taking turns shows both sides in any two epochs, where coin tosses would often repeat one.
         mirrored = np.random.default_rng([self.seed, _MIRRORS]).integers(0, 2, count) == epoch % 2
         mirrored &= ~np.isin(self.labels, self.augmentation.unmirrored)
@@ -84,6 +95,17 @@ class TrainingBatches:
             else:
                 pixels, labels = (part.to(device) for part in batch)
             yield self.loader.preprocessing.normalize(pixels.permute(0, 3, 1, 2)), labels
+
+    def _order(self, random: np.random.Generator) -> np.ndarray:
+        rows = random.permutation(len(self.labels))
+        if not self.is_balancing and len(rows) == self.epoch_images:
+            return rows
+        groups = [rows]
+        if self.is_balancing:
+            rows = rows[np.argsort(self.labels[rows], kind="stable")]
+            groups = np.split(rows, np.flatnonzero(np.diff(self.labels[rows])) + 1)
+        each = -(-self.epoch_images // len(groups))
+        return random.permutation(np.concatenate([np.resize(group, each) for group in groups]))
 
     def _pixels(self, rows: np.ndarray, random: np.random.Generator) -> Pixels:
         if isinstance(self.loader, CachedLoader):

@@ -17,34 +17,23 @@ _FINGERPRINT_BYTES = 4096
 _COMPRESSED = (".jpg", ".jpeg", ".png", ".webp")
 
 
-class ClassFolders(LabelledImages):
-    """The images under `root/<class>/`, at any depth, in sorted order.
-
-    With `class_names`, a label is the folder's place in that list: folders may be missing, but an
-    unknown one is an error unless it is in `skip`. Without, the classes are the sorted folders, by
-    value if all are numbers. A folder that holds no image is not a class.
-    """
+class ImageFiles(LabelledImages):
+    """Files, given as (class, path), that are named by their paths from `root`."""
 
     def __init__(
-        self, root: StrPath, class_names: Sequence[str] | None = None, skip: Collection[str] = ()
+        self,
+        root: Path,
+        place: Path,
+        files: Sequence[tuple[str, str]],
+        class_names: Sequence[str] | None,
     ) -> None:
-        self.root = Path(root)
-        skipped = set(map(canonical, skip))
-        unread: list[str] = []
-        folders = sorted(
-            (name, images)
-            for name, found in _walks(self.root, unread)
-            if name not in skipped and (images := list(found))
-        )
-        warn_of_unread(unread)
-        if not folders:
-            raise InputError(f"{root} has no class folders with images, such as cat/1.jpg")
+        self.root, self.place = root, place
         if class_names is None:
-            class_names = _in_label_order(name for name, _ in folders)
-        super().__init__(str(self.root), class_names)
-        for name, images in folders:
-            self.labels += [self._label(name, "folder")] * len(images)
-            self._items += images
+            class_names = in_label_order(name for name, _ in files)
+        super().__init__(str(place), class_names)
+        kind = "folder" if isinstance(self, ClassFolders) else "label"
+        self.labels = [self._label(name, kind) for name, _ in files]
+        self._items = [path for _, path in files]
 
     @property
     def paths(self) -> list[str]:
@@ -55,7 +44,7 @@ class ClassFolders(LabelledImages):
 
     def name(self, index: int) -> str:
         prefix = "" if self.root == Path() else str(self.root)
-        inside = self.paths[index][len(prefix) :].removeprefix(os.sep)
+        inside = self.paths[index].removeprefix(prefix).removeprefix(os.sep)
         return canonical(inside.replace(os.sep, "/"))
 
     def fingerprint(self, index: int) -> bytes:
@@ -71,9 +60,34 @@ class ClassFolders(LabelledImages):
         return self.fingerprint(index) if is_compressed else Path(path).read_bytes()
 
 
+class ClassFolders(ImageFiles):
+    """The images under `root/<class>/`, at any depth, in sorted order.
+
+    With `class_names`, a label is the folder's place in that list: folders may be missing, but an
+    unknown one is an error unless it is in `skip`. Without, the classes are the sorted folders, by
+    value if all are numbers. A folder that holds no image is not a class.
+    """
+
+    def __init__(
+        self, root: StrPath, class_names: Sequence[str] | None = None, skip: Collection[str] = ()
+    ) -> None:
+        skipped = set(map(canonical, skip))
+        unread: list[str] = []
+        folders = sorted(
+            (name, images)
+            for name, found in _walks(Path(root), unread)
+            if name not in skipped and (images := list(found))
+        )
+        warn_of_unread(unread)
+        if not folders:
+            raise InputError(f"{root} has no class folders with images, such as cat/1.jpg")
+        files = [(name, path) for name, images in folders for path in images]
+        super().__init__(Path(root), Path(root), files, class_names)
+
+
 def find_classes(root: StrPath) -> list[str]:
     """Return the names of the folders in `root` that hold an image, in label order."""
-    return _in_label_order(name for name, images in _walks(root) if any(images))
+    return in_label_order(name for name, images in _walks(root) if any(images))
 
 
 def is_number(name: str) -> bool:
@@ -97,6 +111,6 @@ def _walks(root: StrPath, unread: list[str] | None = None) -> Iterator[tuple[str
         yield canonical(folder.name), find_images(folder, unread=unread, barred=classes)
 
 
-def _in_label_order(names: Iterable[str]) -> list[str]:
+def in_label_order(names: Iterable[str]) -> list[str]:
     ordered = sorted(set(names))
     return sorted(ordered, key=int) if all(map(is_number, ordered)) else ordered

@@ -1,4 +1,4 @@
-"""Opening DATA, a data set's name or a folder, the same way for every command."""
+"""Opening DATA, a data set's name, a folder or a table, the same way for every command."""
 
 import difflib
 import warnings
@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
 from gcdm_fast import fields
-from gcdm_fast.data.folders import ClassFolders, find_classes, is_number
+from gcdm_fast.data.folders import is_number
 from gcdm_fast.data.labelled import LabelledImages, canonical
 from gcdm_fast.data.named import NAMED_DATA_SETS, NamedImages
+from gcdm_fast.data.places import classes_at, open_place
 from gcdm_fast.data.split import SplitRecord
 from gcdm_fast.data.tree import Tree, read_tree, role_of
 from gcdm_fast.errors import InputError
@@ -122,6 +123,18 @@ def has_test_set(
     return tree is None or tree.for_testing is not None
 
 
+def has_any_class(data: StrPath, classes: Sequence[str], *, root: StrPath | None = None) -> bool:
+    """Whether `data` has training images of one of these."""
+    present = _training_classes(data, root, _tree(data, root, classes))
+    return not present or not set(map(canonical, classes)).isdisjoint(present)
+
+
+def _training_classes(data: StrPath, root: StrPath | None, tree: Tree | None) -> Sequence[str]:
+    if tree is None:
+        return _open(data, root, None, False).class_names
+    return classes_at(_training_folder(data, tree))
+
+
 def _open_classes(
     data: StrPath,
     root: StrPath | None,
@@ -131,7 +144,7 @@ def _open_classes(
 ) -> tuple[LabelledImages, tuple[str, ...]]:
     """The training images of these classes, and the other classes."""
     folder = tree and _training_folder(data, tree)
-    present = find_classes(folder) if folder else _open(data, root, None, False).class_names
+    present = _training_classes(data, root, tree)
     wanted, known = dict.fromkeys(map(canonical, classes)), set(present)
     absent = [name for name in wanted if name not in known]
     if absent and (needs_all or len(absent) == len(wanted)):
@@ -151,7 +164,7 @@ def _labelled_as(
     record = SplitRecord.stored_in(model.metadata)
     names = model.class_names
     if folder and not names:
-        names = numbered_classes(find_classes(folder), model.num_classes)
+        names = numbered_classes(classes_at(folder), model.num_classes)
     images = _open(data, root, folder, False, names, record.skipped_classes if record else ())
     if len(images.class_names) != model.num_classes:
         raise InputError(
@@ -186,7 +199,7 @@ def _open(
 ) -> LabelledImages:
     if folder is None:
         return NamedImages(str(data), root, train=train, class_names=class_names, skip=skip)
-    return ClassFolders(folder, class_names, skip)
+    return open_place(folder, class_names, skip)
 
 
 def _tree(data: StrPath, root: StrPath | None, classes: Sequence[str] | None) -> Tree | None:

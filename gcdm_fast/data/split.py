@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -85,6 +85,19 @@ class SplitRecord:
         if _digest(validation) != self.digest:
             raise InputError(f"{mismatch}: some validation images have other contents or classes")
         return images.select(list(index_of.values())), validation
+
+    def with_new_classes(
+        self, images: LabelledImages, validation: LabelledImages, fraction: float | None, seed: int
+    ) -> tuple[LabelledImages, LabelledImages]:
+        """(training, validation), with unseen images held out of any class that has none."""
+        counts, present = Counter(images.labels), set(validation.labels)
+        lacking = [i for i, k in enumerate(images.labels) if k not in present and counts[k] > 1]
+        parts = [validation]
+        if unseen := self._untrained(images, lacking):
+            parts.append(hold_out(images, fraction, seed, unseen)[1])
+        index_of = {images.name(index): index for index in range(len(images))}
+        held_out = [index_of.pop(part.name(i)) for part in parts for i in range(len(part))]
+        return images.select(list(index_of.values())), images.select(held_out)
 
     def is_source(self, images: LabelledImages) -> bool:
         """Whether these are, for the most part, the images that the model was trained on."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gcdm_fast.data.labelled import canonical
 from gcdm_fast.data.listing import entries, find_images, is_image, subfolders
+from gcdm_fast.data.places import classes_at, table_of
 from gcdm_fast.errors import InputError
 from gcdm_fast.files import StrPath
 
@@ -23,7 +24,7 @@ _MOST_SPLITS = 10
 
 
 class Tree(NamedTuple):
-    """The folders of class folders in DATA: `whole` if it has no splits, or else each split's."""
+    """The places in DATA that have labels: `whole` if it has no splits, or else each split's."""
 
     whole: Path | None = None
     training: Path | None = None
@@ -38,6 +39,8 @@ class Tree(NamedTuple):
 def read_tree(data: StrPath, classes: Collection[str] | None = None) -> Tree:
     """Go by the shape of the tree, by its names, and by the `classes` if they are known."""
     data, known = Path(data), set(map(canonical, classes or ()))
+    if table_of(data):
+        return Tree(data)
     folders = _holding_images(data)
     named = known & _names(folders)
     if len(named) > _MOST_SPLITS:
@@ -128,6 +131,8 @@ def _unwrapped(folder: Path) -> Path:
 
 def _classes_in(folder: Path) -> set[str]:
     """None, if most of its images lie loose in it."""
+    if table_of(folder):
+        return set(classes_at(folder))
     inner = _holding_images(folder)
     if inner and (loose := _count_loose(folder)):
         deeper = (image for each in inner for image in find_images(each))

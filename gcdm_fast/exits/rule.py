@@ -55,6 +55,11 @@ class ExitRule:
             return None
         return self.weights[exit_index - 1] if 0 < exit_index <= len(self.weights) else _OWN_LOGITS
 
+    def ends_as(self, other: "ExitRule", exits: int) -> bool:
+        """Whether the two always give the same answer at the last exit."""
+        ours, theirs = ([*map(rule.mixture, range(1, exits))] for rule in (self, other))
+        return ours == theirs or ours[-1] == theirs[-1] == _OWN_LOGITS
+
     def step(
         self, exit_index: int, before: Tensor | None, logits: Tensor, backend: Backend = "auto"
     ) -> tuple[Tensor, Decision]:

@@ -22,6 +22,7 @@ from gcdm_fast.exits.outcomes import Outcomes
 from gcdm_fast.exits.policy import Calibration, ExitPolicy, fingerprint, rule_fields
 from gcdm_fast.exits.rule import ExitRule
 from gcdm_fast.exits.thresholds import FAMILIES, within_budget
+from gcdm_fast.inference.fitted import without_fitted
 from gcdm_fast.inference.label_check import label_problem
 from gcdm_fast.inference.loaders import (
     Loader,
@@ -83,7 +84,8 @@ def calibrate(
     fields.choice("precision", precision, get_args(Request))
     sizes: set[tuple[int, int]] = set()
     sample, batches = sample_of(
-        unseen_in(loader, model), 0 if precision == "float32" else SAMPLE_SIZE
+        without_fitted(unseen_in(loader, model), model),
+        0 if precision == "float32" else SAMPLE_SIZE,
     )
     rivals = [runtimes, *(lower_precisions(runtimes, sample, precision) if sample else [])]
     chooser = _RuleChooser(model, rule, score, np.divide(macs, macs[-1]), drop is not None)
@@ -94,7 +96,7 @@ def calibrate(
     # Each rival is one more chance to pass by luck, so they share what may go wrong.
     each_confidence = 1 - (1 - confidence) / len(rivals) if rivals[1:] else confidence
     fit = partial(_fit, macs, budget, drop, each_confidence, method)
-    keeps_full_answer = np.array_equal(full, measured[0].correct[-1])
+    keeps_full_answer = exit_rule.ends_as(chooser.full_rule, len(macs))
     own = fit(measured[0], None if keeps_full_answer else full)
     if own is None:
         raise InputError(

@@ -2,34 +2,19 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
 from gcdm_fast.exits.outcomes import Outcomes
 from gcdm_fast.inference.curve import BudgetPoint, budget_curve
 from gcdm_fast.inference.loaders import Loader, labelled_logits, with_multi_exit_model
 from gcdm_fast.inference.runtimes import Runtimes
+from gcdm_fast.inference.tally import ClassEvaluation, Tally
 from gcdm_fast.models import count_macs
-from gcdm_fast.ops import fuse
 from gcdm_fast.ops.decision import Score
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """Percentages of `images`, by exit. `plain` and `fused` are top-1.
-
-    Plain is an exit's own answer; fused is that of all the exits up to it.
-    """
-
-    images: int
-    plain: list[float]
-    fused: list[float]
-    plain_top5: list[float]
-    fused_top5: list[float]
-
-
-@dataclass(frozen=True)
-class CurveEvaluation(Evaluation):
+class CurveEvaluation(ClassEvaluation):
     """With the budget curves too: each exit deciding alone, and fused."""
 
     plain_curve: list[BudgetPoint]
@@ -43,7 +28,7 @@ def evaluate(
     curve: bool = False,
     held_out: Loader | None = None,
     score: Score = "margin",
-) -> Evaluation:
+) -> ClassEvaluation:
     """Score (images, labels) batches on the model's device. The model is left as it was.
 
     Of tied classes the lowest index wins, and an answer with a NaN counts as wrong. With `curve`
@@ -53,17 +38,12 @@ def evaluate(
     model, loader = with_multi_exit_model(model, loader)
     runtimes = Runtimes(model)
     curve = curve or held_out is not None
-    images_seen = 0
-    scored = []
-    hits = torch.zeros(4, model.num_exits, dtype=torch.int64, device=runtimes.device)
+    scored, tally = [], Tally(model.num_exits, model.num_classes, runtimes.device)
     for logits, labels in labelled_logits(runtimes, loader):
-        ranks = torch.stack([_rank(logits, labels), _rank(fuse(logits).evidence, labels)])
-        hits += torch.cat([ranks < 1, ranks < 5]).sum(dim=-1)
-        images_seen += len(labels)
+        tally.add(logits, labels)
         if curve:
             scored.append(_plain_and_fused(logits, labels, score))
-    percentages = [[100 * count / images_seen for count in row] for row in hits.tolist()]
-    result = Evaluation(images_seen, *percentages)
+    result = tally.by_class()
     if not curve:
         return result
     batches = () if held_out is None else labelled_logits(runtimes, held_out)
@@ -79,11 +59,3 @@ def evaluate(
 
 def _plain_and_fused(logits: Tensor, labels: Tensor, score: Score) -> list[Outcomes]:
     return [Outcomes.from_logits(logits, labels, score, fused=fused) for fused in (False, True)]
-
-
-def _rank(scores: Tensor, labels: Tensor) -> Tensor:
-    """How many classes come before the true one: `[C, B]`, from scores `[C, B, K]`."""
-    true_score = scores.take_along_dim(labels.view(1, -1, 1), dim=-1)
-    wins_ties = torch.arange(scores.shape[-1], device=scores.device) < labels[:, None]
-    rank = torch.where(wins_ties, scores >= true_score, scores > true_score).sum(dim=-1)
-    return rank.masked_fill(scores.isnan().any(dim=-1), torch.iinfo(rank.dtype).max)

@@ -13,7 +13,7 @@ from torch import Tensor
 from gcdm_fast.errors import InputError
 from gcdm_fast.models.presets import PRESETS, published_preprocessing
 from gcdm_fast.models.staged import MultiExitModel
-from gcdm_fast.models.torch_files import read_torch_file
+from gcdm_fast.models.states import part_with, read_state
 
 _FAMILY_OF_ROOT = {"blocks": "msdnet", "scale_flows": "ranet"}
 # The parts of their keys, ordered so that sorting by them gives our order of layers.
@@ -40,33 +40,12 @@ def load_authors_model(path: Path, into: MultiExitModel | None) -> MultiExitMode
 
 def _read_weights(path: Path) -> dict[str, Tensor]:
     """Return the file's weights in our order of layers."""
-    _require_safe_unpickling(path)
-    try:
-        content = read_torch_file(path)
-    # Unpickling reports a foreign or damaged file with many exception types.
-    except Exception as error:
-        raise InputError(
-            f"{path} is not a checkpoint: it is cut off, in another format, "
-            "or holds pickled code, which is never run"
-        ) from error
-    state = content.get("state_dict", content) if isinstance(content, dict) else None
-    if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
-        raise InputError(f"{path} is not a checkpoint: it holds no model weights")
-    weights = {str(key).removeprefix("module."): value for key, value in state.items()}
+    weights = part_with(read_state(path), ["classifier.0.linear.bias"], path)
     keys = [key for key in weights if not key.endswith(_COUNTER)]
     parts = {part for key in keys for part in key.split(".") if not part.isdecimal()}
-    if "classifier.0.linear.bias" not in keys or not parts.issubset(_KEY_PARTS):
+    if not keys or not parts.issubset(_KEY_PARTS):
         raise InputError(f"{path} is not a checkpoint of the MSDNet or RANet authors' code")
     return {key: weights[key] for key in sorted(keys, key=_position)}
-
-
-def _require_safe_unpickling(path: Path) -> None:
-    """For a torch that was installed in spite of the package's requirements."""
-    if torch.__version__ < "2.10":
-        raise InputError(
-            f"{path} is not opened, since a crafted file can run code in torch "
-            f"{torch.__version__} (CVE-2026-24747); upgrade to torch 2.10 or later"
-        )
 
 
 def _position(key: str) -> list[int]:

@@ -95,7 +95,9 @@ def identify_backbone(
 
 
 def input_channels(backbone: nn.Module) -> int:
-    return next((m.in_channels for m in backbone.modules() if isinstance(m, nn.Conv2d)), 3)
+    counts = [m.in_channels for m in backbone.modules() if isinstance(m, nn.Conv2d)]
+    # An exported program has only the weights.
+    return (counts or [p.shape[1] for p in backbone.parameters() if p.ndim == 4] or [3])[0]
 
 
 def timm_settings(backbone: nn.Module) -> Mapping[str, Any]:

@@ -170,7 +170,7 @@ def cascade(
 def _described(network: nn.Module, wish: Any) -> tuple[Preprocessing, backbones.Identity | None]:
     given = wish if isinstance(wish, Preprocessing) else None
     size = given.image_size if given else wish or fixed_image_size(network)
-    channels = backbones.input_channels(network)
+    channels = given.channels if given else backbones.input_channels(network)
     identity = backbones.identify_backbone(
         network, (channels, *fields.height_and_width(size or 224)), {}
     )

@@ -29,6 +29,7 @@ class EarlyRun:
         return list(self.settings["classes"]["names"])
 
     def restore_recipe(self, recipe: Recipe) -> Recipe:
+        recipe = replace(recipe, balance=False, min_epoch_images=0)
         return replace(recipe, flip=self.settings["flip"]) if recipe.flip is None else recipe
 
     def restore_model(self, model: MultiExitModel) -> None:

@@ -24,6 +24,8 @@ class Recipe:
 
     epochs: int = 100
     batch_size: int = 128
+    min_epoch_images: int = 0
+    balance: bool = True
     learning_rate: float = 0.2
     schedule: str = "cosine"
     warmup: float = 0.1
@@ -99,6 +101,7 @@ _INTERVALS = {
     **dict.fromkeys(["warmup", "momentum", "averaging", "label_smoothing"], "[0, 1)"),
     **dict.fromkeys(["erase", "distillation_weight"], "[0, 1]"),
     "shift": "[0, 4096]",
+    "min_epoch_images": "[0, 100000000]",
     "min_crop_area": "(0, 1]",
     "validation_fraction": "(0, 1)",
 }
@@ -113,14 +116,18 @@ _PAPER: dict[str, Any] = {
 }
 _PAPER |= {"weight_decay": 1e-4, "decay_norms": True, "precision": "float32"}
 _PAPER |= {"label_smoothing": 0.0, "epochs": 300, "batch_size": 64, "shift": 4}
-_PAPER |= {"temperatures": (0.5, 1.0)}
+_PAPER |= {"temperatures": (0.5, 1.0), "balance": False}
 _PAPER_LARGE_IMAGES: dict[str, Any] = {"milestones": (1 / 3, 2 / 3), "loss": "ce"}
 _PAPER_LARGE_IMAGES |= {"early_exit_weight": 0.9, "js_weight": 0.1}
 _FINE_TUNING = {"epochs": 10, "batch_size": 64, "learning_rate": 0.01, "min_crop_area": 0.5}
 
 # Each recipe is a list of (the case in which it applies, changes to the defaults of `Recipe`).
 RECIPES: dict[str, list[tuple[str, Mapping[str, Any]]]] = {
-    "default": [("large images", _LARGE_IMAGES), ("trained weights", _FINE_TUNING)],
+    "default": [
+        ("large images", _LARGE_IMAGES),
+        ("trained weights", _FINE_TUNING),
+        ("no length is given", {"min_epoch_images": 1280}),
+    ],
     "paper": [
         ("always", _PAPER),
         ("large images", _LARGE_IMAGES | _PAPER_LARGE_IMAGES),
@@ -140,6 +147,7 @@ def recipe_for(model: MultiExitModel, name: str = "default", **changes: Any) -> 
         "large images": not small,
         "at most 100 classes": model.num_classes <= 100,
         "trained weights": is_trained,
+        "no length is given": "epochs" not in changes,
     }
     values: dict[str, Any] = {}
     for case, settings in RECIPES[fields.choice("recipe", name, RECIPES)]:

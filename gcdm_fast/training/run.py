@@ -30,6 +30,7 @@ from gcdm_fast.training.identity import RunIdentity
 from gcdm_fast.training.loop import Loop
 from gcdm_fast.training.migration import EarlyRun
 from gcdm_fast.training.preparation import (
+    Start,
     augmentation_for,
     check_result_opens,
     fit_value_range,
@@ -73,6 +74,8 @@ def train(
     image_size: int | tuple[int, int] | None = None,
     exits: Sequence[str] | None = None,
     freeze: bool = False,
+    weights: StrPath | None = None,
+    new_classes: bool = False,
     device: torch.device | str | None = None,
     workers: int | None = None,
     max_minutes: float | None = None,
@@ -85,12 +88,15 @@ def train(
     Args:
         model: A preset, a checkpoint, a pretrained backbone such as "timm/resnet18.a1_in1k", or a
             model. A model is copied, not changed: use the one in the result.
-        data: "cifar10", "cifar100", "fashion-mnist", or a folder of class folders.
+        data: "cifar10", "cifar100", "fashion-mnist", a folder of class folders, or a table.
         recipe: "default", "paper" or a `Recipe`.
         root: Where a named data set is kept, or downloaded to.
         classes: Train on these only, in this label order.
         image_size: For a preset or a backbone, in place of its own.
         exits, freeze: For a backbone; see `attach_exits`.
+        weights: A file with a backbone's weights, in place of the published ones.
+        new_classes: Give a trained model the data's classes. That happens anyway if the two share
+            no name.
         device: By default the GPU, if there is one.
         workers: Threads that decode images.
         max_minutes: Save and return after about this long, finished or not.
@@ -108,6 +114,14 @@ def train(
     is_given = isinstance(model, MultiExitModel)
     if isinstance(model, str | Path):
         folder.check_start(Path(model))
+    start = Start(
+        model=model,
+        exits=exits,
+        freeze=freeze,
+        weights=weights,
+        image_size=image_size,
+        new_classes=new_classes,
+    )
     gpus = [cluster.device] if cluster.device.type == "cuda" else []
     with (
         Display(progress and cluster.leads) as display,
@@ -121,7 +135,7 @@ def train(
             classes = early.class_names
         torch.default_generator.manual_seed(derive_seed(asked.seed))
         with cluster.taking_turns():
-            model, images, skipped = prepare(model, data, root, classes, exits, freeze, image_size)
+            model, images, skipped = prepare(start, data, root, classes)
         fit_value_range(model, images)
         if early:
             early.restore_model(model)
@@ -141,6 +155,8 @@ def train(
             model.preprocessing,
             augmentation,
             recipe.batch_size,
+            balance=recipe.balance,
+            least_images=recipe.min_epoch_images,
             seed=recipe.seed,
             share=(cluster.rank, cluster.size),
             device=cluster.device,

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from statistics import fmean
 
 from filelock import FileLock, Timeout
 from torch import Tensor
@@ -34,8 +35,8 @@ class Epoch:
 
     @property
     def score(self) -> float:
-        """What picks the best checkpoint. Every exit counts, because any may give the answer."""
-        return sum(self.validation.fused) / len(self.validation.fused)
+        """What picks the best checkpoint. Every exit counts, and all classes count alike."""
+        return fmean(self.validation.balanced or self.validation.fused)
 
 
 @dataclass
@@ -51,7 +52,13 @@ class Position:
     @property
     def best(self) -> Epoch | None:
         """Of equal epochs, the latest."""
-        return max(reversed(self.history), key=lambda epoch: epoch.score, default=None)
+        # A run begun in format 1 has no balanced accuracy, and goes on choosing as it did.
+        is_early = any(not epoch.validation.balanced for epoch in self.history)
+        return max(
+            reversed(self.history),
+            key=lambda epoch: fmean(epoch.validation.fused) if is_early else epoch.score,
+            default=None,
+        )
 
 
 @dataclass(frozen=True)
@@ -104,7 +111,9 @@ class RunFolder:
             if description["format_version"] not in range(1, _FORMAT_VERSION + 1):
                 raise InputError("another format")
             history = [
-                Epoch(**epoch | {"validation": Evaluation(**epoch["validation"])})
+                Epoch(
+                    **epoch | {"validation": Evaluation(**{"balanced": []} | epoch["validation"])}
+                )
                 for epoch in description["position"].pop("history")
             ]
             position = Position(**description["position"], history=history)

@@ -1,12 +1,12 @@
 """Evaluating with several processes, so that each image counts once."""
 
-from dataclasses import astuple
-
-import numpy as np
+import torch
 
 from gcdm_fast.data import ImageLoader, LabelledImages
 from gcdm_fast.data.cache import cached_if_small
-from gcdm_fast.inference import Evaluation, evaluate
+from gcdm_fast.inference.loaders import labelled_logits
+from gcdm_fast.inference.runtimes import Runtimes
+from gcdm_fast.inference.tally import Evaluation, Tally
 from gcdm_fast.models import MultiExitModel
 from gcdm_fast.training.cluster import Cluster
 
@@ -18,15 +18,16 @@ class Scorer:
         self, images: LabelledImages, model: MultiExitModel, cluster: Cluster, workers: int | None
     ) -> None:
         self.cluster = cluster
-        self.count = len(images)
         share = images.select(range(cluster.rank, len(images), cluster.size))
         loader = ImageLoader(share, model.preprocessing, workers=workers, device=cluster.device)
         self.loader = cached_if_small(loader)
 
     def __call__(self, model: MultiExitModel) -> Evaluation:
-        hits = np.zeros((4, model.num_exits))
+        tally = Tally(model.num_exits, model.num_classes, self.cluster.device)
         if len(self.loader):
-            images, *percentages = astuple(evaluate(model, self.loader))
-            hits = np.rint(np.array(percentages) * images / 100)
-        total = np.reshape(self.cluster.sum(hits.ravel().tolist()), hits.shape)
-        return Evaluation(self.count, *(100 * total / self.count).tolist())
+            for batch in labelled_logits(Runtimes(model), self.loader):
+                tally.add(*batch)
+        tally.counts.copy_(
+            torch.tensor(self.cluster.sum(tally.counts.tolist()), dtype=torch.float64)
+        )
+        return tally.evaluation()

@@ -130,6 +130,20 @@ def test_a_model_that_has_exits_keeps_them():
     fast = accelerate(model, images_for(model, 300), budget=0.8)
     assert same_weights(fast.model.state_dict(), model.state_dict())
     assert fast.policy.calibration.macs <= 0.8
+    assert fast.policy.exit_rule == gf.ExitRule("fused")
+
+
+def test_the_images_that_fitted_the_heads_never_test_a_later_promise():
+    model, images = promised().model, batches(600, seed=1, labelled=False)
+    assert gf.calibrate(model, images, min_agreement=0.9).calibration.images < 200
+    assert accelerate(model, images, min_agreement=0.9).summary.images < 200
+
+
+def test_a_grey_network_with_no_convolution():
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Flatten(), nn.Linear(64, 5))
+    images = torch.randn(300, 1, 8, 8)
+    assert torch.equal(accelerate(network, images)(images).label, network(images).argmax(-1))
 
 
 def test_images_in_both_sets_test_nothing():
@@ -144,6 +158,7 @@ def shuffled_labels():
 
 MISTAKES = {
     "too few different images": lambda: {"images": batches(50, 1)[:1] * 20},
+    "its class names": lambda: {"held_out": shuffled_labels(), "class_names": list("abcd")},
     "has no images": lambda: {"images": []},
     "in floating point": lambda: {"images": [drawn(50, 1)[0].byte()]},
     "not finite": lambda: {"images": [drawn(50, 1)[0] / 0]},

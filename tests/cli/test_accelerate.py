@@ -82,4 +82,5 @@ def test_mistakes_lose_nothing(folder):
     assert "are not those of timm/test_vit" in run(*other, fails=True).output
     unlabelled = named("weights.safetensors", "data/val/north")
     assert "needs a folder" in run(*unlabelled, "--max-accuracy-drop", 0.1, fails=True).output
+    assert "would mean nothing" in run(*named(data="data/train"), fails=True).output
     assert not (folder / "fast.safetensors").exists()

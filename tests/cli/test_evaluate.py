@@ -63,7 +63,8 @@ def test_the_table_has_a_row_for_each_exit(checkpoint, data):
     assert lines[0] == f"7 images from {data / 'val'}, on cpu"
     last = [figures[key][-1] for key in ("plain", "fused", "plain_top5", "fused_top5")]
     expected = ["3", *(f"{value:.2f}" for value in [figures["macs"][-1] / 1e6, *last])]
-    assert lines[-2].replace("│", " ").split() == expected
+    assert expected in [line.replace("│", " ").split() for line in lines]
+    assert f"Balanced top-1: {figures['balanced'][-1]:.2f}" in lines[-1]
 
 
 def test_an_authors_checkpoint_asks_for_what_it_lacks(data, tmp_path):

@@ -31,7 +31,8 @@ def test_it_learns_and_the_checkpoint_reproduces_its_figures(data, tmp_path, fam
     assert result.best.score == max(epoch.score for epoch in result.history)
     figures = {open_validation_set: result.best.validation, open_test_set: result.test}
     for open_set, expected in figures.items():
-        assert evaluate(model, ImageLoader(open_set(data, model), model.preprocessing)) == expected
+        again = evaluate(model, ImageLoader(open_set(data, model), model.preprocessing))
+        assert vars(again).items() >= vars(expected).items()
     lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
     assert [json.loads(line)["loss"] for line in lines] == [e.loss for e in result.history]
 
