@@ -104,7 +104,8 @@ class Dealer:
     choosing: Kept
     testing: Kept | None
     seen: set[bytes]
-    fitted: list[bytes] = field(default_factory=list)
+    # Those that fit the heads or choose the exits.
+    taught: list[bytes] = field(default_factory=list)
 
     def deal(self, source: Source, batches: Iterable[Batch], fits: bool) -> Iterator[Batch]:
         """Keep the images to choose and to test on, and yield those to fit heads on, if any."""
@@ -117,10 +118,11 @@ class Dealer:
             batch, names = self.unseen(batch)
             lots = torch.tensor([int.from_bytes(n[:3]) / 2**24 for n in names], device="cpu")
             self.choosing.add(batch.where(lots < shares[0]))
+            is_tested = (lots >= shares[0]) & (lots < sum(shares))
+            self.taught += compress(names, (~is_tested).tolist())
             if self.testing is not None:
-                self.testing.add(batch.where((lots >= shares[0]) & (lots < sum(shares))))
+                self.testing.add(batch.where(is_tested))
             if fits and (is_left := lots >= sum(shares)).any():
-                self.fitted += compress(names, is_left.tolist())
                 yield batch.where(is_left)
 
     def unseen(self, batch: Batch) -> tuple[Batch, list[bytes]]:

@@ -46,6 +46,15 @@ def with_exits(network: nn.Module, exits: Sequence[str], shape: Shape) -> MultiE
         return attach_exits(network, exits, head="grid", freeze=True, image_size=size).eval()
 
 
+def as_it_is(network: nn.Module, shape: Shape) -> MultiExitModel:
+    plain = network if isinstance(network, MultiExitModel) else with_exits(network, (), shape)
+    if plain.input_shape != shape:
+        raise InputError(f"the network takes {plain.input_shape}, but got {shape}")
+    if plain.num_classes < 2:
+        raise InputError("the network gives one number an image, and not a logit for each class")
+    return plain
+
+
 def with_every_exit(network: nn.Module, shape: Shape) -> tuple[MultiExitModel | None, str | None]:
     """The network with a head at each place that could have one, or else why it has none."""
     names = [place.name for place in find_places(network, shape, _MOST_PLACES)]

@@ -96,10 +96,10 @@ def accelerate(
         )
     size = fields.integer("batch_size", batch_size or len(source.first), 1_000_000)
     with ExitStack() as stack, torch.no_grad(), _reporting(progress) as say:
-        job = _Job(network, source, request, size, stack, say)
-        check_range(job.plain, source.first, preprocessing)
-        # Now, so that a mistake in them costs no time.
-        job.plain.preprocessing, job.plain.class_names = preprocessing, class_names
+        plain = networks.as_it_is(network, tuple(source.first.shape[1:]))
+        check_range(plain, source.first, preprocessing)
+        plain.preprocessing, plain.class_names = preprocessing, class_names
+        job = _Job(network, plain, source, request, size, stack, say)
         ways = job.ways(sets_aside=held_out is None and budget is None)
         say("Testing the promise")
         result = conclude(ways, job.choosing, job.testing(tested), request, size, job.notes)
@@ -112,6 +112,7 @@ class _Job:
     def __init__(
         self,
         network: nn.Module,
+        plain: MultiExitModel,
         source: Source,
         request: Request,
         batch_size: int,
@@ -121,16 +122,7 @@ class _Job:
         self._network, self._source, self._request = network, source, request
         self._stack, self._say, self._shape = stack, say, tuple(source.first.shape[1:])
         self.notes: list[str] = []
-        if isinstance(network, MultiExitModel):
-            self.plain = network
-        else:
-            self.plain = networks.with_exits(network, (), self._shape)
-        if self.plain.input_shape != self._shape:
-            raise InputError(f"the network takes {self.plain.input_shape}, but got {self._shape}")
-        if self.plain.num_classes < 2:
-            raise InputError(
-                "the network gives one number an image, and not a logit for each class"
-            )
+        self.plain = plain
         # The answer of such a model is that of its own rule, which another would change.
         self._fixed_rule = None if self.plain.config.ends_in_own_answer else own_rule(self.plain)
         if self._fixed_rule and request.rule not in ("auto", self._fixed_rule.kind):
@@ -153,7 +145,7 @@ class _Job:
                 self.plain.preprocessing,
                 self.plain.class_names,
             )
-            note_fitted(model, self._dealer.fitted)
+            note_fitted(model, self._dealer.taught)
             bases.append(Runtimes(model))
         self._say("Trying lower precisions")
         sample = [self.choosing.spread(min(SAMPLE_SIZE, len(self.choosing)))]

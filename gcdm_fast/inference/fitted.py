@@ -1,4 +1,4 @@
-"""The images that `accelerate` fitted a model's heads on, which can never test a promise."""
+"""The images that `accelerate` fitted a model's exits on, which cannot test a promise."""
 
 import base64
 import hashlib
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gcdm_fast.errors import InputError
 from gcdm_fast.inference.loaders import images_and_labels
 from gcdm_fast.models import MultiExitModel
 
@@ -40,6 +41,10 @@ class _Without:
         self._loader, self._barred = loader, barred
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor | None]]:
+        is_empty = True
         for images, labels in map(images_and_labels, self._loader):
             if rows := [i for i, one in enumerate(digests(images)) if one not in self._barred]:
                 yield images[rows], None if labels is None else torch.as_tensor(labels)[rows]
+                is_empty = False
+        if is_empty:
+            raise InputError("the model's exits were fitted on all these images; give others")

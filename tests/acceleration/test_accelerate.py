@@ -9,6 +9,7 @@ from torch import nn
 
 import gcdm_fast as gf
 from gcdm_fast.acceleration import timing
+from gcdm_fast.data import Preprocessing
 from gcdm_fast.inference.runtimes import Runtimes
 from tests.acceleration.helpers import Network, batches, drawn, trained_network
 from tests.inference.helpers import assert_same_answers, simulate
@@ -135,7 +136,10 @@ def test_a_model_that_has_exits_keeps_them():
 
 def test_the_images_that_fitted_the_heads_never_test_a_later_promise():
     model, images = promised().model, batches(600, seed=1, labelled=False)
-    assert gf.calibrate(model, images, min_agreement=0.9).calibration.images < 200
+    with pytest.raises(ValueError, match="fitted on all these"):
+        gf.calibrate(model, images, min_agreement=0.9)
+    images += batches(200, seed=3, labelled=False)
+    assert gf.calibrate(model, images, min_agreement=0.9).calibration.images == 200
     assert accelerate(model, images, min_agreement=0.9).summary.images < 200
 
 
@@ -143,7 +147,10 @@ def test_a_grey_network_with_no_convolution():
     torch.manual_seed(0)
     network = nn.Sequential(nn.Flatten(), nn.Linear(64, 5))
     images = torch.randn(300, 1, 8, 8)
-    assert torch.equal(accelerate(network, images)(images).label, network(images).argmax(-1))
+    stated = Preprocessing(image_size=8, mean=(0.5,), std=(0.2,))
+    fast = accelerate(network, images, preprocessing=stated, class_names=list("abcde"))
+    assert torch.equal(fast(images).label, network(images).argmax(-1))
+    assert (fast.model.preprocessing, fast.model.class_names) == (stated, tuple("abcde"))
 
 
 def test_images_in_both_sets_test_nothing():
