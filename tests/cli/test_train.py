@@ -66,7 +66,7 @@ def test_a_killed_process_resumes_to_the_same_weights(data, tmp_path):
             ["--model", "msdnet_cifar_tny"],
             "unknown preset 'msdnet_cifar_tny'; try msdnet_cifar_tiny",
         ),
-        (["--model", "timm/resnet18"], "needs --exits"),
+        (["--model", "timm/resnet18", "--weights", "gone.pth"], "gone.pth"),
         (["--model", "timm/resnet18.nonsense", "--exits", "layer1"], "cannot make timm/resnet18"),
         (["--model", "torchvision/resnet18.nonsense", "--exits", "layer1"], "cannot make"),
         (["--model", "gone.safetensors"], "--image-size goes with a preset or a backbone"),

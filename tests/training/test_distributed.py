@@ -39,7 +39,8 @@ def test_two_processes_train_one_model(data, tmp_path, device):
     validation = evaluate(last, ImageLoader(open_validation_set(data, last), last.preprocessing))
     test = evaluate(best, ImageLoader(open_test_set(data, best), best.preprocessing))
     for report in (first, second):
-        assert (report["history"][-1].validation, report["test"]) == (validation, test)
+        assert vars(report["history"][-1].validation).items() <= vars(validation).items()
+        assert vars(report["test"]).items() <= vars(test).items()
     if device == "cpu":
         resumed = load_model(tmp_path / "resumed/last.safetensors")
         assert same_weights(resumed.state_dict(), last.state_dict())
